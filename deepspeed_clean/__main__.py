@@ -1,0 +1,5 @@
+"""`python -m deepspeed_clean`."""
+
+from .cli import main
+
+raise SystemExit(main())

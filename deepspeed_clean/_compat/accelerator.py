@@ -1,0 +1,40 @@
+"""The device that DeepSpeed trains on, and its ways of pinning host memory."""
+
+import sys
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+HOST = torch.device("cpu")
+
+
+def device() -> torch.device:
+    return torch.device(get_accelerator().current_device_name())
+
+
+def synchronize() -> None:
+    if device() != HOST:
+        get_accelerator().synchronize()
+
+
+def empty_cache() -> None:
+    if device() != HOST:
+        get_accelerator().empty_cache()
+
+
+def is_natively_pinned(tensor: torch.Tensor) -> bool:
+    """Whether DeepSpeed's own allocator pinned the tensor (`DS_PIN_MEMORY_BACKEND=native`).
+
+    Such memory is freed with the optimizer's buffer object, even while other tensors still view it.
+    """
+    pins = getattr(sys.modules.get("deepspeed.utils.pin_memory"), "_shared_native_pins", None)
+    return pins is not None and tensor.device == HOST and bool(pins.is_pinned(tensor))
+
+
+def is_pinned(tensor: torch.Tensor) -> bool:
+    return tensor.device == HOST and (tensor.is_pinned() or is_natively_pinned(tensor))
+
+
+def skip_shared_memory_collective() -> None:
+    """Keep the CPU accelerator from compiling its all-reduce, which also leaves a large file in /dev/shm."""
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]

@@ -1,0 +1,54 @@
+"""Finding this process's engines, of which DeepSpeed keeps no list."""
+
+import gc
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from deepspeed.runtime.engine import DeepSpeedEngine
+
+ENGINE_CLASSES: tuple[type, ...] = (DeepSpeedEngine,)
+
+# Filled while patch() is on, which saves a search of the heap at each teardown.
+_tracked: "weakref.WeakValueDictionary[int, Any] | None" = None
+
+
+def family(classes: Iterable[type]) -> list[type]:
+    """The classes and all their subclasses."""
+    found = dict.fromkeys(classes)
+    queue = list(found)
+    while queue:
+        subclasses: list[type] = type.__subclasses__(queue.pop())
+        fresh = [subclass for subclass in subclasses if subclass not in found]
+        found.update(dict.fromkeys(fresh))
+        queue += fresh
+    return list(found)
+
+
+def instances(*classes: type) -> list[Any]:
+    """Search the heap for instances. Each refers to its class, which makes this much cheaper than a collection."""
+    return [found for found in gc.get_referrers(*family(classes)) if issubclass(type(found), classes)]
+
+
+def engines() -> list[Any]:
+    """Every engine that exists, destroyed ones too."""
+    return instances(*ENGINE_CLASSES) if _tracked is None else list(_tracked.values())
+
+
+def is_tracking() -> bool:
+    return _tracked is not None
+
+
+def start_tracking() -> None:
+    global _tracked
+    _tracked = weakref.WeakValueDictionary({id(engine): engine for engine in engines()})
+
+
+def track(engine: Any) -> None:
+    if _tracked is not None:
+        _tracked[id(engine)] = engine
+
+
+def stop_tracking() -> None:
+    global _tracked
+    _tracked = None

@@ -1,0 +1,23 @@
+"""Reaching the objects that DeepSpeed keeps only in closures."""
+
+import contextlib
+from collections.abc import Iterator
+from types import CellType, FunctionType
+from typing import Any
+
+
+def cells(function: Any, depth: int = 2) -> Iterator[tuple[CellType, Any]]:
+    """The filled cells of a function and of the functions that it wraps, each with its contents."""
+    if not isinstance(function, FunctionType):
+        return
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            contents = cell.cell_contents
+            yield cell, contents
+            if depth:
+                yield from cells(contents, depth - 1)
+
+
+def is_deepspeeds(thing: Any) -> bool:
+    """Whether a function or class was defined by DeepSpeed."""
+    return str(getattr(thing, "__module__", "")).partition(".")[0] == "deepspeed"

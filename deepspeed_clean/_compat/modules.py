@@ -1,0 +1,117 @@
+"""The attributes that DeepSpeed puts on modules, and their removal."""
+
+from collections.abc import Collection, Iterator
+from types import CellType
+from typing import Any
+
+from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
+from deepspeed.utils import z3_leaf_module as is_leaf
+from torch import nn
+
+from . import census, closures, engines, pytorch
+
+_BACKWARD_FUNCTIONS = ("pre_bwd_fn", "post_bwd_fn")
+_ZERO3 = (
+    *_BACKWARD_FUNCTIONS,
+    "ds_id",
+    "ds_grads_remaining",
+    "ds_recompute_parameters",
+    "ds_inflight_param_registry",
+    "ds_model_granularity",
+    "applied_pre_backward_ref_cnt",
+)
+_EXTERNAL = ("_external_params", "ds_external_parameters", "all_parameters")
+_LEAF = "_z3_leaf"
+_ZERO3_MARK = "_original_parameters"
+_REMEMBERED = "_deepspeed_clean_user_settings"
+
+# What a user can set through DeepSpeed's own API, before there is an engine: by module, then by name.
+UserSettings = dict[nn.Module, dict[str, Any]]
+
+
+def has_zero3_engine(module: nn.Module) -> bool:
+    return _ZERO3_MARK in vars(module)
+
+
+def owners_of(params: Collection[nn.Parameter]) -> list[nn.Module]:
+    """The modules under ZeRO-3 that hold any of these parameters. Searches the heap."""
+    wanted = set(map(id, params))
+    tables = census.instances(ZeROOrderedDict)
+    return [table._parent_module for table in tables if not wanted.isdisjoint(map(id, table.values()))]
+
+
+def remember_user_settings(engine: Any, model: nn.Module) -> None:
+    """Note the user's leaf marks and external parameters, before the engine adds its own under the same names."""
+    settings: UserSettings = {}
+    for module in model.modules():
+        found = {name: vars(module)[name] for name in (*_EXTERNAL, _LEAF) if name in vars(module)}
+        if found and not has_zero3_engine(module):
+            settings[module] = {name: value.copy() if type(value) is dict else value for name, value in found.items()}
+    vars(engine)[_REMEMBERED] = settings
+
+
+def user_settings(engine: Any) -> UserSettings:
+    settings: UserSettings = vars(engine).get(_REMEMBERED, {})
+    return settings
+
+
+def configured_leaves(engine: Any, model: nn.Module) -> list[nn.Module]:
+    """The modules that the engine's configuration, rather than the user, made ZeRO-3 leaves."""
+    if not any(map(is_leaf, model.modules())):
+        return []
+    leaves = list(getattr(engines.offload_of(engine), "z3_leaf_layers", ()))
+    config = getattr(getattr(vars(engine).get("_config"), "zero_config", None), "leaf_module", None)
+    if config is not None:
+        for name, module in model.named_modules():
+            kind = type(module)
+            by_class = {kind.__name__, f"{kind.__module__}.{kind.__qualname__}"}.intersection(config.classes)
+            if by_class or name in config.names or name.endswith(tuple(config.name_suffixes)):
+                leaves.append(module)
+    return leaves
+
+
+def remove_unhandled_hooks(module: nn.Module, parts: Collection[int]) -> None:
+    """Remove DeepSpeed's hooks that refer to the objects with these ids and for which it kept no handle."""
+
+    def is_theirs(hook: Any) -> bool:
+        return closures.is_deepspeeds(hook) and any(id(found) in parts for _, found in closures.cells(hook))
+
+    pytorch.remove_module_hooks(module, is_theirs)
+
+
+def _backward_cells(module: nn.Module) -> Iterator[tuple[CellType, Any]]:
+    """The cells of the two autograd functions that ZeRO-3 defines for each module."""
+    for name in _BACKWARD_FUNCTIONS:
+        for method in ("forward", "setup_context"):
+            yield from closures.cells(getattr(vars(module).get(name), method, None))
+
+
+def hand_over(module: nn.Module, parts: Collection[int], offload: Any) -> None:
+    """Point a module's backward functions away from the objects with these ids, at another engine's offload object.
+
+    A second ZeRO-3 engine reuses the functions that it finds, so they go on calling the first engine.
+    """
+    for cell, found in list(_backward_cells(module)):
+        if id(found) in parts:
+            cell.cell_contents = offload
+
+
+def strip(module: nn.Module, *, leaf: bool, keep: dict[str, Any]) -> None:
+    """Remove what engines and `zero.Init` added, then put back the user's settings."""
+    state = vars(module)
+    # Classes die only in a collection, and these two would keep the module alive until then.
+    for cell, found in list(_backward_cells(module)):
+        if found is module:
+            cell.cell_contents = None
+    if isinstance(module._parameters, ZeROOrderedDict):
+        state["_parameters"] = dict(module._parameters.items())
+    names = [*_ZERO3]
+    if leaf:
+        names.append(_LEAF)
+    if getattr(state.get("to_empty"), "__self__", None) is module:  # Left by `skip_init` inside `zero.Init`.
+        names.append("to_empty")
+    if has_zero3_engine(module):
+        names += [*_EXTERNAL, _ZERO3_MARK]
+    for name in names:
+        state.pop(name, None)
+    state.update(keep)

@@ -1,0 +1,86 @@
+"""PyTorch's private functions and attributes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+_MODULE_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+)
+_HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+
+
+def remove_module_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> None:
+    """Remove hooks for which nobody kept a handle."""
+    state = vars(module)
+    for table in _MODULE_HOOKS:
+        for key, hook in list(state[table].items()):
+            if unwanted(hook.hook if isinstance(hook, nn.modules.module._WrappedHook) else hook):
+                for name in (*_HOOK_FLAGS, table):
+                    state[name].pop(key, None)
+    if not module._backward_hooks:
+        module._is_full_backward_hook = None
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def forget_empty_gradient_hooks(param: torch.Tensor) -> None:
+    """Removing the last hook leaves an empty table where a new parameter has none."""
+    for table in ("_post_accumulate_grad_hooks", "_backward_hooks"):
+        if getattr(param, table) is not None and not getattr(param, table):
+            setattr(param, table, None)
+
+
+def is_registered(handle: torch.utils.hooks.RemovableHandle) -> bool:
+    return handle.id in (handle.hooks_dict_ref() or ())
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Tells storages apart for as long as a strong or weak reference to them exists."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_sole_user_of_storage(tensor: torch.Tensor) -> bool:
+    # The second user is the Python storage object that storage_id() makes.
+    return torch._C._storage_Use_Count(storage_id(tensor)) <= 2
+
+
+def shared_store(prefix: str) -> Any:
+    """A corner of the key-value store through which the ranks found each other."""
+    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
+
+
+def collectives_issued(group: dist.ProcessGroup) -> int | None:
+    """How many collectives this rank has started on the group, where the backend counts them."""
+    if dist.get_backend(group) not in ("gloo", "nccl"):
+        return None
+    return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+
+
+def start_all_gather(output: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> Any:
+    # PyTorch 2.13 renamed the function.
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return gather(output, part, group=group, async_op=True)
+
+
+def free_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def empty_pinned_cache() -> None:
+    empty = getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache  # type: ignore[attr-defined,unused-ignore]
+    empty()
+
+
+def builtin_linear() -> Any:
+    return torch._C._nn.linear

@@ -1,0 +1,42 @@
+"""What the package raises and warns."""
+
+from .reports import TeardownReport
+
+
+class DeepSpeedCleanError(RuntimeError):
+    """Base of every error that this package raises."""
+
+
+class OptionError(DeepSpeedCleanError, ValueError, TypeError):
+    """An argument has a wrong value or type. Nothing was changed."""
+
+
+class DoesNotFitError(DeepSpeedCleanError, MemoryError):
+    """The weights do not fit where they were asked for."""
+
+
+class RankError(DeepSpeedCleanError):
+    """Another rank did not arrive, failed, or asked for something else."""
+
+
+class DestroyedError(DeepSpeedCleanError, AttributeError):
+    """A destroyed engine or optimizer was used.
+
+    It is an AttributeError so that code which probes every object with `hasattr` keeps working.
+    """
+
+
+class NoWeightsError(DeepSpeedCleanError):
+    """A model was used whose weights were discarded or left sharded."""
+
+
+class TeardownError(DeepSpeedCleanError):
+    """A step of teardown failed. The weights are safe, and calling again finishes the job."""
+
+    def __init__(self, message: str, report: TeardownReport | None = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class DeepSpeedCleanWarning(UserWarning):
+    """The package did something other than what the caller probably expects."""

@@ -1,0 +1,34 @@
+"""Adds `full=True` to `engine.destroy`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from .._compat import census, engines
+from ..errors import OptionError
+from ..reports import TeardownReport
+from ..teardown import release
+from .wrapping import wrap
+
+_OPTIONS = ("weights", "master", "timeout")
+
+
+def apply(undo: ExitStack) -> None:
+    for kind in census.ENGINE_CLASSES:
+        wrap(undo, kind, "destroy", _destroy)
+
+
+def _destroy(
+    original: Callable[[Any], None], engine: Any, full: bool = False, **options: Any
+) -> TeardownReport | None:
+    if unknown := sorted(options.keys() - set(_OPTIONS)):
+        raise OptionError(f"destroy() has no option {unknown[0]!r}. Its options are full, {', '.join(_OPTIONS)}.")
+    if not isinstance(full, bool):
+        raise OptionError(f"full must be True or False, not {full!r}.")
+    if full:
+        return release(engine, **options)
+    if options:
+        raise OptionError(f"{', '.join(options)} can be passed only together with full=True.")
+    original(engine)
+    engines.mark_destroyed(engine)
+    return None

@@ -1,0 +1,30 @@
+"""Replacing an attribute of DeepSpeed's with a wrapper, and undoing that."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from .._compat import process
+
+
+def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Until `undo` closes, calls to `owner.name` go to `wrapper(original, *args, **kwargs)`."""
+    slots = process.slots_of(owner, name)
+    original = vars(owner)[slots[0]]
+    active = True
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+    def restore() -> None:
+        # If someone has wrapped the replacement in turn, it stays in their chain and only passes calls on.
+        nonlocal active
+        active = False
+        for slot in slots:
+            if vars(owner).get(slot) is replacement:
+                setattr(owner, slot, original)
+
+    setattr(owner, slots[0], replacement)
+    undo.callback(restore)

@@ -1,0 +1,1 @@
+"""Measuring memory, laying tensors out in it, and giving it back."""

@@ -1,0 +1,46 @@
+"""How much memory this process uses now."""
+
+import ctypes
+import gc
+
+import psutil
+import torch
+
+from ..reports import Readings
+from .inventory import total_bytes
+
+
+def take() -> Readings:
+    """Read the counters, without starting a device."""
+    rss = psutil.Process().memory_info().rss
+    if not torch.cuda.is_initialized():
+        return Readings(allocated=0, reserved=0, pinned=0, rss=rss)
+    return Readings(
+        allocated=torch.cuda.memory_allocated(),
+        reserved=torch.cuda.memory_reserved(),
+        pinned=torch.cuda.host_memory_stats().get("allocated_bytes.current", 0),
+        rss=rss,
+    )
+
+
+class _MallocInfo(ctypes.Structure):
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _NAMES.split())
+
+
+def live_bytes() -> int:
+    """Bytes in use on the device, pinned, and on the heap, as the allocators themselves count them."""
+    now = take()
+    return now.allocated + now.pinned + _heap_bytes()
+
+
+def _heap_bytes() -> int:
+    count = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if count is not None:
+        count.restype = _MallocInfo
+        info = count()
+        if info.uordblks:  # Zero if another malloc is preloaded.
+            return int(info.uordblks + info.hblkhd)
+    # Without glibc 2.33, count the tensors that Python can see.
+    tensors = (found for found in gc.get_objects() if issubclass(type(found), torch.Tensor))
+    return total_bytes(tensor for tensor in tensors if tensor.is_cpu and not tensor.is_pinned())

@@ -1,0 +1,167 @@
+"""Runs the phases of a teardown in order, and reports on the result."""
+
+import gc
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+from torch import nn
+
+from .._compat import accelerator, engines, partitions
+from ..errors import DeepSpeedCleanError, TeardownError
+from ..memory import caches, packing, readings
+from ..memory.inventory import Entry, Inventory, total_bytes
+from ..reports import Survivor, TeardownReport
+from . import preflight, secure, steps, tombstone, weights
+from . import target as targets
+from .options import DEFAULT_TIMEOUT, Options, Weights, validate
+from .target import Target
+
+# Scalars such as a gradient norm that the user kept are not worth a line in the report, let alone a collection.
+_SMALLEST_SURVIVOR = 1024
+
+
+def release(
+    thing: nn.Module,
+    *,
+    weights: Weights = "auto",
+    master: bool = False,
+    timeout: float | timedelta = DEFAULT_TIMEOUT,
+) -> TeardownReport:
+    """Tear down an engine, or every engine on a model. Needs every rank whenever weights are gathered.
+
+    Args:
+        thing: A DeepSpeed engine, or a model.
+        weights: Where the weights go: "auto", "device", "cpu", "rank0", "sharded" or "discard".
+        master: Hand back the optimizer's fp32 master weights in place of the 16-bit ones.
+        timeout: How many seconds to wait for the other ranks at any one point.
+    """
+    options = validate(weights, master, timeout)
+    epitaph = tombstone.epitaph_of(thing) if targets.is_engine(thing) else None
+    if epitaph is not None and epitaph.report is not None:
+        return _repeat(epitaph.report)
+    # Tensors made in inference mode could never be trained.
+    with torch.inference_mode(False), torch.no_grad():
+        report, epitaphs = _tear_down(thing, options)
+    for epitaph in epitaphs:
+        epitaph.let_go_of_model()
+    return report
+
+
+def _repeat(first: TeardownReport) -> TeardownReport:
+    now = readings.take()
+    note = "The engine had been destroyed already, so nothing was done. release(model) can still move the weights."
+    changes = {"freed_bytes": 0, "before": now, "after": now, "survivors": (), "notes": (note,), "seconds": 0.0}
+    return first.model_copy(update=changes)
+
+
+def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list[tombstone.Epitaph]]:
+    started, before = time.perf_counter(), readings.take()
+    target = targets.find(thing)
+    inventory = _take_inventory(target)
+    plan = preflight.check(target, options, inventory)
+    try:
+        secure.secure(target, plan)
+    except DeepSpeedCleanError:
+        raise
+    except Exception as error:
+        raise TeardownError(f"Could not secure the weights, so nothing was released: {error}") from error
+
+    epitaphs = [_begin(facts) for facts in target.engines]
+    ceiling = before.allocated + max((param.nbytes for param in target.params), default=0)
+    failures = _run_steps(
+        {
+            "stop the engine": lambda: steps.stop_engines(target),
+            "remove hooks": lambda: steps.remove_hooks(target),
+            "leave shared layers": lambda: steps.leave_shared_layers(target),
+            "clean modules": lambda: steps.clean_modules(target),
+            "clean parameters": lambda: steps.clean_parameters(target),
+            "empty the engine": lambda: steps.empty_engines(target),
+            # Only now, so that the peak stays low and the weights do not land between the optimizer's blocks.
+            "place the weights": lambda: weights.place(target, plan, ceiling),
+            "guard the shards": lambda: steps.guard_shards(target),
+            "restore process-wide state": lambda: steps.restore_process(target),
+            "collect survivors": lambda: _collect_survivors(target, inventory),
+            "return device memory": lambda: _return_device_memory(target, ceiling),
+            "return host memory": caches.empty_host_caches,
+        }
+    )
+
+    survivors, weights_bytes = _survivors(target, inventory), total_bytes(weights.kept(target))
+    held = sum(entry.nbytes for entry in inventory.entries.values())
+    report = TeardownReport(
+        rank=plan.meeting.rank,
+        stage=target.engines[-1].stage if target.engines else None,
+        weights=plan.placement,
+        master=options.master,
+        weights_bytes=weights_bytes,
+        freed_bytes=max(held - sum(entry.nbytes for entry in inventory.alive(())) - _new_bytes(target, inventory), 0),
+        before=before,
+        after=readings.take(),
+        survivors=tuple(Survivor(name=each.name, place=each.place, nbytes=each.nbytes) for each in survivors),
+        failed_steps=tuple(failures),
+        notes=tuple(plan.notes),
+        seconds=time.perf_counter() - started,
+    )
+    if failures:
+        listing = "; ".join(f"{step} ({type(error).__name__}: {error})" for step, error in failures.items())
+        message = f"Teardown failed to {listing}. The weights are safe; call it again to finish."
+        raise TeardownError(message, report) from next(iter(failures.values()))
+    for epitaph in epitaphs:
+        epitaph.report, epitaph.unfinished = report, None
+    return report, epitaphs
+
+
+def _take_inventory(target: Target) -> Inventory:
+    inventory = Inventory()
+    for tensor in weights.kept(target):
+        inventory.add("the weights' old storage", tensor)
+    inventory.add_parts(target.parts)
+    for param in target.params:
+        if partitions.is_partitioned(param):
+            inventory.add("a gathered parameter", param)
+        if param.grad is not None:
+            inventory.add("a gradient", param.grad)
+    return inventory
+
+
+def _begin(facts: targets.EngineFacts) -> tombstone.Epitaph:
+    epitaph = tombstone.Epitaph(facts.model, unfinished=facts)
+    tombstone.inscribe(facts.engine, epitaph)
+    engines.mark_destroyed(facts.engine)
+    return epitaph
+
+
+def _run_steps(named: dict[str, Callable[[], None]]) -> dict[str, Exception]:
+    """Run every step, whichever fail, and return the failures."""
+    failures = {}
+    for name, step in named.items():
+        try:
+            step()
+        except Exception as error:  # noqa: BLE001 - raised again, with the report, when all steps have run
+            traceback.clear_frames(error.__traceback__)  # Their locals may hold half of a model.
+            failures[name] = error
+    return failures
+
+
+def _survivors(target: Target, inventory: Inventory) -> list[Entry]:
+    shards = [partitions.shard(param) for param in target.shared_params if partitions.is_partitioned(param)]
+    alive = inventory.alive([*weights.kept(target), *target.shared_params, *shards])
+    return [entry for entry in alive if entry.nbytes >= _SMALLEST_SURVIVOR]
+
+
+def _new_bytes(target: Target, inventory: Inventory) -> int:
+    return total_bytes(tensor for tensor in weights.kept(target) if tensor not in inventory)
+
+
+def _collect_survivors(target: Target, inventory: Inventory) -> None:
+    """A collection costs more than all the rest, so it runs only when there is something for it to free."""
+    if _survivors(target, inventory):
+        gc.collect()
+
+
+def _return_device_memory(target: Target, ceiling: int) -> None:
+    caches.empty_device_cache()
+    packing.close_gaps(weights.kept(target), accelerator.device(), ceiling)

@@ -1,0 +1,162 @@
+"""What one teardown works on, and what it must leave to other engines."""
+
+import gc
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from .._compat import census, engines, modules, parallel, parameters, partitions
+from ..errors import OptionError
+from . import tombstone
+
+
+@dataclass
+class EngineFacts:
+    """What teardown needs to know of an engine, read while the engine is still whole."""
+
+    engine: Any
+    model: nn.Module
+    stage: int
+    parts: dict[str, Any]
+    handles: list[RemovableHandle]
+    params: list[nn.Parameter]
+    trained: list[nn.Parameter]
+    optional_names: set[str]
+    leaves: list[nn.Module]
+    user_settings: modules.UserSettings
+    splits: list[str]
+    stand_in: Any
+
+    @classmethod
+    def of(cls, engine: Any) -> "EngineFacts":
+        if epitaph := tombstone.epitaph_of(engine):
+            facts: EngineFacts = epitaph.unfinished
+            return facts
+        model = engines.model_of(engine)
+        if model is None:
+            raise OptionError("This engine has no model, because its constructor did not finish. Release the model.")
+        parts = engines.parts_of(engine)
+        return cls(
+            engine=engine,
+            model=model,
+            stage=engines.stage_of(engine),
+            parts=parts,
+            handles=[handle for part in parts.values() for handle in engines.hook_handles(part)],
+            params=engines.parameters_of(engine),
+            trained=engines.trained_parameters(engine),
+            optional_names=parameters.optional_names(engine),
+            leaves=modules.configured_leaves(engine, model),
+            user_settings=modules.user_settings(engine),
+            splits=parallel.splits(model, [engine]),
+            stand_in=engines.stand_in(engine),
+        )
+
+
+@dataclass
+class Target:
+    model: nn.Module
+    engines: list[EngineFacts]
+    others: list[Any]  # The engines that go on running.
+    parts: dict[str, Any]  # These three are the target's alone.
+    params: list[nn.Parameter]
+    modules: list[nn.Module]
+    shared_params: list[nn.Parameter]  # These two are in use by one of the others.
+    shared_modules: list[nn.Module]
+
+    @property
+    def partitioned(self) -> list[nn.Parameter]:
+        return [param for param in self.params if partitions.is_partitioned(param)]
+
+    @property
+    def buffers(self) -> list[torch.Tensor]:
+        shared = {id(buffer) for module in self.shared_modules for buffer in module.buffers(recurse=False)}
+        own = dict.fromkeys(buffer for module in self.modules for buffer in module.buffers(recurse=False))
+        return [buffer for buffer in own if id(buffer) not in shared]
+
+    @property
+    def part_ids(self) -> set[int]:
+        return set(map(id, self.parts.values()))
+
+
+def is_engine(thing: Any) -> bool:
+    return isinstance(thing, census.ENGINE_CLASSES)
+
+
+def find(thing: Any) -> Target:
+    """The target for an engine, or for a model with every engine on it."""
+    if not isinstance(thing, nn.Module):
+        raise OptionError(f"Expected a DeepSpeed engine or a torch.nn.Module, not {type(thing).__name__}.")
+    target = _find(thing)
+    if target.shared_params:
+        # Ranks must agree on what is shared, so an engine that only awaits collection cannot count.
+        del target
+        gc.collect()
+        target = _find(thing)
+    if target.shared_params and not target.params and not target.engines:
+        raise OptionError("This module is part of a running engine's model. Release that engine, or its whole model.")
+    return target
+
+
+def _find(thing: nn.Module) -> Target:
+    existing = census.engines()
+    if is_engine(thing):
+        chosen = [EngineFacts.of(thing)]
+        model = chosen[0].model
+    else:
+        model = thing
+        inside = {id(module) for module in _modules_in(model)}
+        on_model = [engine for engine in existing if id(_model_awaiting_teardown(engine)) in inside]
+        chosen = [EngineFacts.of(engine) for engine in sorted(on_model, key=engines.is_running)]
+    others = [
+        engine for engine in existing if engines.is_running(engine) and all(engine is not f.engine for f in chosen)
+    ]
+    claimed = {id(each) for engine in others for each in _claims(engine)}
+    all_modules = _modules_in(model)
+    all_params = dict.fromkeys(param for module in all_modules for param in module.parameters(recurse=False))
+    outside = [param for facts in chosen for param in facts.params if param not in all_params]
+    all_params.update(dict.fromkeys(outside))
+    if any(map(partitions.is_partitioned, outside)):  # Layers that were taken out of the model.
+        all_modules = list(dict.fromkeys([*all_modules, *modules.owners_of(outside)]))
+    return Target(
+        model=model,
+        engines=chosen,
+        others=others,
+        parts={
+            path if facts is chosen[-1] else f"older {path} {index}": part
+            for index, facts in enumerate(chosen)
+            for path, part in facts.parts.items()
+            if id(part) not in claimed
+        },
+        params=[param for param in all_params if id(param) not in claimed],
+        modules=[module for module in all_modules if id(module) not in claimed],
+        shared_params=[param for param in all_params if id(param) in claimed],
+        shared_modules=[module for module in all_modules if id(module) in claimed],
+    )
+
+
+def _modules_in(model: nn.Module) -> list[nn.Module]:
+    """Like `model.modules()`, but it passes through engines, destroyed ones too, to their models."""
+    found: dict[nn.Module, None] = {}
+    stack: list[nn.Module | None] = [model]
+    while stack:
+        module = stack.pop()
+        if is_engine(module):
+            epitaph = tombstone.epitaph_of(module)
+            stack.append(epitaph.living_model() if epitaph else engines.model_of(module))
+        elif module is not None and module not in found:
+            found[module] = None
+            stack += reversed(list(module.children()))
+    return list(found)
+
+
+def _model_awaiting_teardown(engine: Any) -> nn.Module | None:
+    if epitaph := tombstone.epitaph_of(engine):
+        return epitaph.living_model() if epitaph.unfinished else None
+    return None if engines.is_stand_in(engine) else engines.model_of(engine)
+
+
+def _claims(engine: Any) -> list[Any]:
+    return [*engines.parts_of(engine).values(), *engines.parameters_of(engine), *_modules_in(engine)]

@@ -1,0 +1,26 @@
+"""A test that takes the `ranks` fixture runs in that many fresh processes: one, unless it is parametrized."""
+
+import inspect
+
+import pytest
+
+from support import ranks as runner
+
+
+@pytest.fixture
+def ranks():
+    return 1
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if "ranks" not in pyfuncitem.fixturenames:
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    runner.run(runner.call, pyfuncitem.obj, arguments, ranks=pyfuncitem.funcargs["ranks"])
+    return True
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not runner.HAS_GPU:
+        pytest.skip("needs a CUDA device")

@@ -1,0 +1,66 @@
+"""Memory and resources, as glibc, the CUDA allocators and the kernel count them."""
+
+import ctypes
+import gc
+import os
+
+import psutil
+import torch
+import torch.distributed as dist
+
+MIB = 2**20
+
+_libc = ctypes.CDLL(None)
+
+
+class _Mallinfo2(ctypes.Structure):
+    _fields_ = (("fields", ctypes.c_size_t * 10),)
+
+
+_libc.mallinfo2.restype = _Mallinfo2
+
+
+def heap():
+    fields = _libc.mallinfo2().fields
+    return fields[4] + fields[7]  # hblkhd and uordblks
+
+
+def pinned():
+    return torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) if torch.cuda.is_initialized() else 0
+
+
+def live():
+    """Bytes in use on the heap, on the device and pinned. It does not collect: teardown must not depend on that."""
+    return heap() + pinned() + torch.cuda.memory_allocated()
+
+
+def settled():
+    """The same after a collection, and without the workspaces and the pinned cache that PyTorch keeps."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        torch._C._host_emptyCache()
+    return live()
+
+
+def rss():
+    return psutil.Process().memory_info().rss
+
+
+def trimmed_rss():
+    _libc.malloc_trim(0)
+    return rss()
+
+
+def size_of(tensors):
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def resources():
+    return {
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "threads": len(os.listdir("/proc/self/task")),
+        "groups": len(dist.distributed_c10d._world.pg_map),
+    }

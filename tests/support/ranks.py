@@ -1,0 +1,130 @@
+"""Runs a function on fresh ranks. They are forked from a server that has done the slow imports once."""
+
+import faulthandler
+import multiprocessing
+import multiprocessing.connection
+import os
+import sys
+import sysconfig
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+HAS_GPU = torch.cuda.is_available()
+SECONDS = 600
+
+os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+
+_context = multiprocessing.get_context("forkserver")
+# With a GPU, importing DeepSpeed starts the driver, which does not survive a fork.
+_context.set_forkserver_preload(["pytest", "torch", "torch._inductor.compile_fx", *([] if HAS_GPU else ["deepspeed"])])
+
+
+def run(function, *args, ranks=1, **kwargs):
+    """Returns what the function returned on each rank. Fails if it raised, crashed or hung on any."""
+    with tempfile.TemporaryDirectory() as folder:
+        pipes = [_context.Pipe(duplex=False) for _ in range(ranks)]
+        processes = [
+            _context.Process(target=_main, args=(rank, ranks, folder, sender, function, args, kwargs))
+            for rank, (_, sender) in enumerate(pipes)
+        ]
+        for process, (_, sender) in zip(processes, pipes, strict=True):
+            process.start()
+            sender.close()
+        try:
+            results = _collect([receiver for receiver, _ in pipes])
+        finally:
+            for rank, process in enumerate(processes):
+                process.kill()
+                process.join()
+                log = Path(folder, f"{rank}.log")
+                print(f"--- rank {rank} ---\n{log.read_text(errors='replace') if log.exists() else ''}")
+    return results
+
+
+def _collect(receivers):
+    results, deadline = {}, time.monotonic() + SECONDS
+    while len(results) < len(receivers):
+        waiting = [receiver for rank, receiver in enumerate(receivers) if rank not in results]
+        ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+        if not ready:
+            pytest.fail("a rank hung", pytrace=False)
+        rank = receivers.index(ready[0])
+        try:
+            outcome, results[rank] = ready[0].recv()
+        except EOFError:
+            outcome, results[rank] = "failed", "the process died"
+        if outcome == "skipped":
+            pytest.skip(results[rank])
+        if outcome == "failed":
+            pytest.fail(f"rank {rank}: {results[rank]}", pytrace=False)
+    return [results[rank] for rank in range(len(receivers))]
+
+
+def _main(rank, world, folder, sender, function, args, kwargs):
+    log = os.open(Path(folder, f"{rank}.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(SECONDS - 5)
+    try:
+        _join(rank, world, folder)
+        result = "passed", function(*args, **kwargs)
+    except pytest.skip.Exception as skip:
+        result = "skipped", str(skip)
+    except BaseException as error:  # noqa: BLE001 - the parent reports it
+        result = "failed", _describe(error)
+    sys.stdout.flush()
+    sender.send(result)
+    time.sleep(SECONDS)  # The other ranks may still need this one; the parent ends it.
+
+
+def _join(rank, world, folder):
+    # Two ranks on one GPU are possible with gloo, not with NCCL.
+    shared_gpu = HAS_GPU and torch.cuda.device_count() < world
+    local_rank = 0 if shared_gpu else rank
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
+    backend = "nccl" if HAS_GPU and not shared_gpu else "gloo"
+    if HAS_GPU:
+        torch.cuda.set_device(local_rank)
+    else:
+        _allow_fp16()
+    dist.init_process_group(
+        backend, f"file://{folder}/store", rank=rank, world_size=world, timeout=timedelta(seconds=SECONDS)
+    )
+
+    import deepspeed
+
+    # This optional all-reduce takes a minute to compile, and leaves a large file in /dev/shm for each rank.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+    deepspeed.init_distributed(backend)
+
+
+def _allow_fp16():
+    """PyTorch computes in fp16 on any CPU. DeepSpeed allows that only where PyTorch reports fast instructions."""
+
+    def supported():
+        return True
+
+    supported.default = torch.ops.mkldnn._is_mkldnn_fp16_supported.default
+    torch.ops.mkldnn._is_mkldnn_fp16_supported = supported
+
+
+def _describe(error):
+    """The traceback, with the simple locals of its last frame in place of pytest's rewritten assertions."""
+    frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+    simple = {
+        name: value for name, value in frame.f_locals.items() if isinstance(value, (bool, int, float, str, list, set))
+    }
+    return f"{''.join(traceback.format_exception(error, limit=-8))}locals: {repr(simple)[:1000]}"
+
+
+def call(function, arguments):
+    function(**arguments)

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from .fixes import patch, unpatch
     from .teardown import release
 
+__version__ = "0.1.0"
+
 __all__ = [
     "DeepSpeedCleanError",
     "DeepSpeedCleanWarning",

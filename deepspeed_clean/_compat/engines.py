@@ -41,6 +41,14 @@ def is_zero3_config(config: Any) -> bool:
     return getattr(config, "zero_optimization_stage", 0) == 3
 
 
+def training_dtype(config: Any) -> torch.dtype | None:
+    """The 16-bit type that a configuration asks for, if any."""
+    for dtype, name in ((torch.float16, "fp16"), (torch.bfloat16, "bf16"), (torch.bfloat16, "bfloat16")):
+        if config._param_dict.get(name, {}).get("enabled"):
+            return dtype
+    return None
+
+
 def parts_of(engine: Any) -> dict[str, Any]:
     """The engine and the objects that hold its state, by the path that leads to each."""
     parts = {"engine": engine}

@@ -1,6 +1,6 @@
 """ZeRO-3 parameters: reading their shards, and bringing gathered ones to rest."""
 
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
 from torch import nn
 
-from . import closures
+from . import closures, engines
 from .spread import Spread
 
 
@@ -98,3 +98,17 @@ def replace_shard(param: Any, values: torch.Tensor) -> None:
     """Give a resting parameter a shard of another dtype."""
     param.ds_tensor.data = values
     param.data = param.data.new_empty(0, dtype=values.dtype)
+
+
+def adapt_shards(params: Sequence[Any], config: Any) -> None:
+    """Give resting shards the dtype and device that an engine with this configuration takes for granted."""
+    offload = config.zero_config.offload_param
+    offloaded = offload is not None and offload.device != "none"
+    dtype = engines.training_dtype(config)
+    floating = [param for param in params if param.is_floating_point() and not is_quantized(param)]
+    # In a mix that includes the training dtype, the others were kept in fp32 on purpose.
+    if dtype is not None and all(param.dtype != dtype for param in floating):
+        for param in floating:
+            replace_shard(param, shard(param).data.to(dtype))
+    for param in () if offloaded else params:
+        shard(param).data = shard(param).data.to(param.device)

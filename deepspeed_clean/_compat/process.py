@@ -1,5 +1,6 @@
 """What ZeRO-3 changes for the whole process: its module stack, `F.linear`, and PyTorch's classes."""
 
+import gc
 from collections.abc import Collection, Iterable
 from types import BuiltinFunctionType
 from typing import Any
@@ -40,7 +41,14 @@ def is_linear_replaced() -> bool:
 
 def has_waiting_shards() -> bool:
     """Whether some partitioned model may yet get an engine, which would not replace `F.linear` by itself."""
-    return any(vars(init).get("mem_efficient_linear") for init in census.instances(Init))
+
+    def exists() -> bool:
+        return any(vars(init).get("mem_efficient_linear") for init in census.instances(Init))
+
+    if not exists():
+        return False
+    gc.collect()  # A `zero.Init` block leaves its object in a cycle.
+    return exists()
 
 
 def restore_linear() -> None:

@@ -30,10 +30,6 @@ def remove_module_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> N
         module._is_full_backward_hook = None
 
 
-def forward_pre_hooks(module: nn.Module) -> list[Any]:
-    return list(module._forward_pre_hooks.values())
-
-
 def forget_empty_gradient_hooks(param: torch.Tensor) -> None:
     """Removing the last hook leaves an empty table where a new parameter has none."""
     for table in ("_post_accumulate_grad_hooks", "_backward_hooks"):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .._compat import census, engines, modules, process
+from .._compat import census, engines, modules, partitions, process
 from ..teardown import guards
 from .wrapping import wrap
 
@@ -23,8 +23,17 @@ def _build(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any
     if not isinstance(model, nn.Module):
         original(engine, *args, **kwargs)
         return
-    guards.check_usable(model, zero3=engines.is_zero3_config(kwargs.get("config_class")))
+    _take_over_shards(model, kwargs.get("config_class"))
     modules.remember_user_settings(engine, model)
     census.track(engine)
     original(engine, *args, **kwargs)
     process.replace_linear_again(model.parameters())
+
+
+def _take_over_shards(model: nn.Module, config: Any) -> None:
+    """Make a model that a teardown left sharded look as if `zero.Init` had built it for this configuration."""
+    guards.check_usable(model, zero3=engines.is_zero3_config(config))
+    sharded = list(filter(guards.is_sharded, model.modules()))
+    params = dict.fromkeys(param for module in sharded for param in module.parameters(recurse=False))
+    if params:
+        partitions.adapt_shards(list(filter(partitions.is_partitioned, params)), config)

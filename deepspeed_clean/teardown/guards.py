@@ -7,19 +7,22 @@ from torch import nn
 from .._compat import modules, partitions, pytorch
 from ..errors import NoWeightsError
 
+# `torch.save` and `deepcopy` look this method up on the instance.
+_COPY = "__reduce_ex__"
+
 
 class _Guard:
     explanation: str
 
     def __call__(self, module: nn.Module, *args: Any) -> None:
-        raise NoWeightsError(self.explanation)
+        self.refuse()
 
-    def __reduce__(self) -> NoReturn:
-        """Reached by `torch.save(model)` and `deepcopy`, which copy a module's hooks."""
+    def refuse(self, *args: Any) -> NoReturn:
         raise NoWeightsError(self.explanation)
 
     def attach(self, module: nn.Module) -> None:
-        pytorch.remove_module_hooks(module, lambda hook: isinstance(hook, _Guard))
+        detach(module)
+        vars(module)[_COPY] = self.refuse
         module.register_state_dict_pre_hook(self)
         module.register_load_state_dict_pre_hook(self)
         module.register_forward_pre_hook(self, prepend=True)
@@ -40,11 +43,21 @@ class _Sharded(_Guard):
 
     def __call__(self, module: nn.Module, *args: Any) -> None:
         if not modules.has_zero3_engine(module) and not all(map(partitions.is_gathered, _partitioned(module))):
-            super().__call__(module)
+            self.refuse()
 
 
 def _partitioned(module: nn.Module) -> list[nn.Parameter]:
     return list(filter(partitions.is_partitioned, module.parameters(recurse=False)))
+
+
+def _guard_of(module: nn.Module) -> Any:
+    return getattr(vars(module).get(_COPY), "__self__", None)
+
+
+def detach(module: nn.Module) -> None:
+    if isinstance(_guard_of(module), _Guard):
+        pytorch.remove_module_hooks(module, lambda hook: isinstance(hook, _Guard))
+        del vars(module)[_COPY]
 
 
 def forbid_discarded(module: nn.Module) -> None:
@@ -52,19 +65,23 @@ def forbid_discarded(module: nn.Module) -> None:
 
 
 def is_discarded(module: nn.Module) -> bool:
-    return any(isinstance(hook, _Discarded) for hook in pytorch.forward_pre_hooks(module))
+    return isinstance(_guard_of(module), _Discarded)
 
 
-def check_usable(model: nn.Module, *, zero3: bool) -> None:
-    """Raise if a new engine would find no weights to train."""
-    for hook in (hook for module in model.modules() for hook in pytorch.forward_pre_hooks(module)):
-        if isinstance(hook, _Discarded) or (isinstance(hook, _Sharded) and not zero3):
-            raise NoWeightsError(hook.explanation)
+def is_sharded(module: nn.Module) -> bool:
+    return isinstance(_guard_of(module), _Sharded)
 
 
 def update_sharded(module: nn.Module) -> None:
     """Guard a module if it has sharded parameters, and only then."""
     if _partitioned(module):
         _Sharded().attach(module)
-    elif any(isinstance(hook, _Sharded) for hook in pytorch.forward_pre_hooks(module)):
-        pytorch.remove_module_hooks(module, lambda hook: isinstance(hook, _Sharded))
+    elif is_sharded(module):
+        detach(module)
+
+
+def check_usable(model: nn.Module, *, zero3: bool) -> None:
+    """Raise if a new engine would find no weights to train."""
+    for module in model.modules():
+        if is_discarded(module) or (is_sharded(module) and not zero3):
+            _guard_of(module).refuse()

@@ -120,9 +120,7 @@ def _allow_fp16():
 def _describe(error):
     """The traceback, with the simple locals of its last frame in place of pytest's rewritten assertions."""
     frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
-    simple = {
-        name: value for name, value in frame.f_locals.items() if isinstance(value, (bool, int, float, str, list, set))
-    }
+    simple = {name: value for name, value in frame.f_locals.items() if isinstance(value, (bool, int, float, str))}
     return f"{''.join(traceback.format_exception(error, limit=-8))}locals: {repr(simple)[:1000]}"
 
 

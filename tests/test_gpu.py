@@ -1,0 +1,117 @@
+"""What only a GPU can show: reserved and pinned memory, the peak, and running out of device memory."""
+
+import pytest
+import torch
+
+import deepspeed_clean
+
+from support import measure
+from support.measure import MIB
+from support.setups import over
+from support.training import Setup, assert_weights, batch, device, weights
+
+pytestmark = pytest.mark.gpu
+
+# 520 MiB in 16 bits. PyTorch's allocator by itself packs tensors of this size, 8 MiB, badly.
+LARGE = {"width": 2048, "depth": 64}
+SETUPS = [
+    Setup(0),
+    Setup(0, "fp32"),
+    Setup(0, "fp16", optimizer="native"),
+    Setup(1, "fp16"),
+    Setup(2),
+    Setup(2, offload="optimizer", optimizer="native"),
+    Setup(3, zero_init=True),
+    Setup(3, offload="both", optimizer="native"),
+    Setup(3, offload="both", pinned=False),
+    Setup(3, optimizer="none"),
+]
+
+
+def on_device(model):
+    tensors = [getattr(param, "ds_tensor", param) for param in model.parameters()]
+    return measure.size_of(tensor for tensor in (*tensors, *model.buffers()) if tensor.is_cuda)
+
+
+def assert_everything_is_returned(setup, mode, master=False):
+    deepspeed_clean.release(setup.trained(width=2048, depth=2).engine, weights=mode, master=master)
+    measure.settled()
+    rss, pinned = measure.trimmed_rss(), measure.pinned()
+    run = setup.trained(**LARGE)
+    layer = 2048 * 2049 * setup.dtype.itemsize
+    torch.cuda.synchronize()
+    level = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+
+    report = deepspeed_clean.release(run.engine, weights=mode, master=master)
+
+    kept = on_device(run.model)
+    on_host = measure.size_of(getattr(p, "ds_tensor", p) for p in run.model.parameters()) - kept
+    figures = {
+        "allocated": torch.cuda.memory_allocated() - kept,
+        "reserved": torch.cuda.memory_reserved() - kept,
+        "pinned": measure.pinned() - pinned,
+        "rss": measure.rss() - rss - max(on_host, 0),
+        "peak": torch.cuda.max_memory_allocated() - level,
+    }
+    print(report, {name: round(value / MIB, 2) for name, value in figures.items()})
+    assert figures["allocated"] <= 2 * MIB
+    assert figures["reserved"] <= 0.1 * kept + 32 * MIB
+    assert figures["pinned"] <= 0
+    assert figures["rss"] <= 50 * MIB
+    must_gather = mode == "device" and (setup.stage == 3 or master)
+    assert must_gather or figures["peak"] <= layer
+
+
+@pytest.mark.parametrize("mode", ["device", "cpu"])
+@over(*SETUPS)
+def test_device_and_host_memory_are_returned(ranks, setup, mode):
+    assert_everything_is_returned(setup, mode)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("mode", "master"), [("sharded", False), ("discard", False), ("rank0", False), ("cpu", True), ("device", True)]
+)
+@over(Setup(3), Setup(3, offload="both"))
+def test_the_other_modes_return_it_too(ranks, setup, mode, master):
+    assert_everything_is_returned(setup, mode, master)
+
+
+@over(Setup(0), Setup(2, offload="optimizer"))
+def test_weights_survive_being_repacked(ranks, setup):
+    run = setup.trained(**LARGE)
+    trained = weights(run.model)
+    deepspeed_clean.release(run.engine)
+    assert_weights(run.model, trained, on=device())
+
+
+def test_weights_that_do_not_fit_on_the_device_are_refused(ranks):
+    run = Setup(3, offload="both").trained(**LARGE)
+    trained = weights(run.model)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(400 * MIB / torch.cuda.mem_get_info()[1])
+
+    with pytest.raises(deepspeed_clean.DoesNotFitError, match=r"need 52\d\.\d MiB of cuda:0 memory"):
+        deepspeed_clean.release(run.engine, weights="device")
+
+    with torch.no_grad():
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        assert run.engine(batch()).isfinite()
+    deepspeed_clean.release(run.engine)
+    assert_weights(run.model, trained, on="cpu")
+
+
+def test_a_captured_cuda_graph_keeps_its_cublas_workspace(ranks):
+    matrix, stream, graph = torch.ones(256, 256, device=device()), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        matrix @ matrix
+    with torch.cuda.graph(graph, stream=stream):
+        product = matrix @ matrix
+    with_workspace = torch.cuda.memory_allocated()
+
+    deepspeed_clean.release(Setup(2).trained().engine, weights="discard")
+
+    assert torch.cuda.memory_allocated() >= with_workspace
+    graph.replay()
+    assert (product == 256).all()

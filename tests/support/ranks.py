@@ -23,7 +23,7 @@ os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THRE
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 
 _context = multiprocessing.get_context("forkserver")
-# With a GPU, importing DeepSpeed starts the driver, which does not survive a fork.
+# With a GPU, importing DeepSpeed may start the driver, which does not survive a fork.
 _context.set_forkserver_preload(["pytest", "torch", "torch._inductor.compile_fx", *([] if HAS_GPU else ["deepspeed"])])
 
 

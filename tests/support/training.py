@@ -31,7 +31,7 @@ class Net(nn.Module):
         self.gain = nn.Parameter(torch.ones(()))
         self.head = nn.Linear(width, VOCABULARY, bias=False)
         self.head.weight = self.embed.weight
-        self.register_buffer("shift", torch.linspace(0, 1, width))
+        self.register_buffer("shift", torch.arange(width) / width)
         self.register_buffer("order", torch.arange(VOCABULARY).flip(0), persistent=False)
         self.checkpointed = checkpointed
 

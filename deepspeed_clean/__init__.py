@@ -17,6 +17,7 @@ from .reports import TeardownReport
 
 if TYPE_CHECKING:
     from .fixes import patch, unpatch
+    from .scoping import scope
     from .teardown import release
 
 __version__ = "0.1.0"
@@ -33,11 +34,12 @@ __all__ = [
     "TeardownReport",
     "patch",
     "release",
+    "scope",
     "unpatch",
 ]
 
 # Importing DeepSpeed takes seconds and picks an accelerator, so these load on first use.
-_LAZY = {"patch": ".fixes", "unpatch": ".fixes", "release": ".teardown"}
+_LAZY = {"patch": ".fixes", "unpatch": ".fixes", "release": ".teardown", "scope": ".scoping"}
 
 
 def __getattr__(name: str) -> Any:

@@ -20,7 +20,7 @@ class RankError(DeepSpeedCleanError):
 
 
 class DestroyedError(DeepSpeedCleanError, AttributeError):
-    """A destroyed engine or optimizer was used.
+    """A destroyed engine or optimizer was used, or an engine that a newer one on its model has replaced.
 
     It is an AttributeError so that code which probes every object with `hasattr` keeps working.
     """

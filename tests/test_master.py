@@ -42,20 +42,19 @@ def test_the_master_weights_come_back_exactly(ranks, setup, mode):
 @over(Setup(0), Setup(0, "fp16"), pytest.param(Setup(0, "fp16", optimizer="native"), marks=pytest.mark.gpu))
 def test_stage_0_has_master_weights_too(ranks, setup):
     run = setup.trained()
+    trained = [param for group in run.optimizer.fp16_groups for param in group]
     stepped = [param for group in run.optimizer.optimizer.param_groups for param in group["params"]]
     expected = torch.cat([param.detach().flatten() for param in stepped])
 
     deepspeed_clean.release(run.engine, master=True)
 
-    found = [param.detach().flatten() for param in run.model.parameters() if param.requires_grad]
+    found = [param.detach().flatten() for param in trained]
     assert torch.equal(torch.cat(found), expected)
 
 
 @one_and_two_ranks
 @pytest.mark.parametrize("option", ["round_robin_gradients", "parameter_alignment"])
 def test_a_reordered_or_padded_flat_buffer(ranks, option):
-    if option not in deepspeed.runtime.zero.config.DeepSpeedZeroConfig.model_fields:
-        pytest.skip("this release of DeepSpeed lacks the option")
     expected = masters(Setup(2, zero={"reduce_scatter": False}).trained(steps=1).model)
     run = Setup(2, zero={"reduce_scatter": False, option: True}).trained(steps=1)
 

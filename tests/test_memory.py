@@ -9,17 +9,10 @@ import torch
 import deepspeed_clean
 
 from support import measure
+from support.leaks import LARGE, warm_up
 from support.measure import MIB
 from support.setups import EVERY, STAGES, one_and_two_ranks, over
 from support.training import Setup, assert_weights, weights
-
-LARGE = {"width": 701, "depth": 4}  # 4.8 MiB in 16 bits, so that one forgotten copy is over the limit.
-
-
-def warm_up(setup):
-    """Load what loads on first use, and return the memory in use after that."""
-    setup.trained(**LARGE).engine.destroy(full=True)
-    return measure.settled()
 
 
 @one_and_two_ranks

@@ -119,3 +119,22 @@ def test_patching_and_teardown_inside_zero_init(ranks):
 def test_importing_the_package_loads_neither_torch_nor_deepspeed():
     code = "import sys, deepspeed_clean.cli; print(sorted({'torch', 'deepspeed'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_an_untested_release_warns_once_and_works(ranks):
+    deepspeed.__version__ = "0.99.0"
+    with pytest.warns(deepspeed_clean.DeepSpeedCleanWarning, match=r"not been tested with DeepSpeed 0\.99") as caught:
+        for _ in range(2):
+            deepspeed_clean.patch()
+            deepspeed_clean.unpatch()
+    deepspeed_clean.patch()
+    assert len(caught) == 1
+    assert Setup(3).trained().engine.destroy(full=True).weights == "cpu"
+
+
+def test_a_release_without_what_is_needed_is_refused_and_left_unpatched(ranks):
+    del deepspeed.DeepSpeedEngine.destroy
+    constructor = deepspeed.DeepSpeedEngine.__init__
+    with pytest.raises(deepspeed_clean.DeepSpeedCleanError, match=r"no DeepSpeedEngine\.destroy"):
+        deepspeed_clean.patch()
+    assert deepspeed.DeepSpeedEngine.__init__ is constructor

@@ -11,6 +11,7 @@ from torch import nn
 import deepspeed_clean
 
 from support import state
+from support.features import need_module
 from support.setups import EVERY, STAGES, one_and_two_ranks, over
 from support.training import Net, Setup, assert_weights, batch, device, weights
 
@@ -121,6 +122,7 @@ def test_leaf_marks_and_external_parameters_stay_only_if_the_user_set_them(ranks
     Setup(3, zero={"stage3_module_granularity_threshold": 10**6}),
 )
 def test_optional_features_leave_nothing(ranks, setup):
+    need_module("deepspeed.runtime.zero.muon")  # The newest of the three.
     deepspeed_clean.patch()
     model = setup.model()
     before = state.of_model(model)

@@ -40,14 +40,14 @@ def open_on(params: Sequence[torch.Tensor]) -> list[Any]:
     return [block for block in found if id(block) in entered or covered.isdisjoint(map(id, block.params))]
 
 
+def parameters_of(block: Any) -> list[Any]:
+    return list(filter(partitions.is_partitioned, block.params)) if block.enabled else []
+
+
 def modifiers(block: Any) -> dict[int, int | None]:
     """For the id of each parameter in a block, the global rank whose edits count; None in a read-only block."""
     by_group = getattr(block, "src_rank_by_group", {})
-    return {
-        id(param): by_group.get(id(param.ds_process_group), block.src_rank)
-        for param in block.params
-        if partitions.is_partitioned(param)
-    }
+    return {id(param): by_group.get(id(param.ds_process_group), block.src_rank) for param in parameters_of(block)}
 
 
 def withdraw(block: Any, ids: Collection[int]) -> None:

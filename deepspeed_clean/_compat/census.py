@@ -5,9 +5,12 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from deepspeed.inference.engine import InferenceEngine
 from deepspeed.runtime.engine import DeepSpeedEngine
 
-ENGINE_CLASSES: tuple[type, ...] = (DeepSpeedEngine,)
+from .engines import is_running
+
+ENGINE_CLASSES: tuple[type, ...] = (DeepSpeedEngine, InferenceEngine)
 
 # Filled while patch() is on, which saves a search of the heap at each teardown.
 _tracked: "weakref.WeakValueDictionary[int, Any] | None" = None
@@ -33,6 +36,10 @@ def instances(*classes: type) -> list[Any]:
 def engines() -> list[Any]:
     """Every engine that exists, destroyed ones too."""
     return instances(*ENGINE_CLASSES) if _tracked is None else list(_tracked.values())
+
+
+def running() -> list[Any]:
+    return list(filter(is_running, engines()))
 
 
 def is_tracking() -> bool:

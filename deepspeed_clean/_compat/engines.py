@@ -3,9 +3,14 @@
 Attributes are read from `vars()`, because an engine passes unknown names on to its model.
 """
 
-from typing import Any
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
+from typing import Any, NoReturn
 
 import torch
+from deepspeed.inference.engine import InferenceEngine
+from deepspeed.model_implementations.transformers.ds_transformer import DeepSpeedTransformerInference
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from torch import nn
@@ -19,6 +24,7 @@ _PART_NAMES = (
     "backup_optimizer",
     "parameter_offload",
     "param_coordinator",
+    "selective_optimizer",
 )
 _HANDLE_LISTS = ("_grad_acc_hooks", "_leaf_module_hooks", "forward_hooks", "backward_hooks")
 _TRAINED_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")
@@ -34,11 +40,15 @@ def model_of(engine: Any) -> nn.Module | None:
 
 
 def stage_of(engine: Any) -> int:
-    return int(getattr(vars(engine).get("_config"), "zero_optimization_stage", 0))
+    return stage_in(vars(engine).get("_config"))
 
 
-def is_zero3_config(config: Any) -> bool:
-    return getattr(config, "zero_optimization_stage", 0) == 3
+def stage_in(config: Any) -> int:
+    return int(getattr(config, "zero_optimization_stage", 0))
+
+
+def uses_zenflow(config: Any) -> bool:
+    return getattr(getattr(config, "zero_config", None), "zenflow", None) is not None
 
 
 def training_dtype(config: Any) -> torch.dtype | None:
@@ -54,8 +64,12 @@ def parts_of(engine: Any) -> dict[str, Any]:
     parts = {"engine": engine}
     queue = [("engine", engine)]
     for path, holder in queue:
-        for name in _PART_NAMES:
-            part = vars(holder).get(name)
+        named = {name: vars(holder).get(name) for name in _PART_NAMES}
+        # Before 0.16 there is one coordinator for training and one for evaluation.
+        named |= {
+            f"param_coordinators[{key}]": each for key, each in vars(holder).get("param_coordinators", {}).items()
+        }
+        for name, part in named.items():
             if hasattr(part, "__dict__") and all(part is not known for known in parts.values()):
                 parts[f"{path}.{name}"] = part
                 queue.append((f"{path}.{name}", part))
@@ -83,6 +97,12 @@ def trained_parameters(engine: Any) -> list[nn.Parameter]:
     """The parameters that DeepSpeed's optimizer wrapper took over. Some may lie outside the model."""
     wrapper = wrapper_of(engine)
     return [param for name in _TRAINED_GROUPS for group in wrapper.get(name, ()) for param in group]
+
+
+def parameters_stepped(engine: Any) -> list[nn.Parameter]:
+    """The parameters that the engine updates, with or without a wrapper."""
+    groups = getattr(vars(engine).get("optimizer"), "param_groups", ())
+    return trained_parameters(engine) or [param for group in groups for param in group["params"]]
 
 
 def parameters_of(engine: Any) -> list[nn.Parameter]:
@@ -114,12 +134,18 @@ def mark_destroyed(engine: Any) -> None:
     vars(engine)["_destroyed"] = True
 
 
-def stand_in(engine: Any) -> Any:
-    """A copy of the engine without its optimizer, on which `stock_destroy` can run after the engine is emptied.
+def mark_half_built(engine: Any, model: nn.Module) -> None:
+    vars(engine).update(module=model, _is_half_built=True)
 
-    The optimizer's own `destroy` is avoided: it frees pinned memory that others may still view, and it clears the
-    `_hp_mapping` of a newer engine on the same model.
-    """
+
+def retire(engine: Any, refuse: Callable[..., NoReturn]) -> None:
+    """Keep an engine from training. What it holds, such as its optimizer state, can still be read."""
+    mark_destroyed(engine)
+    vars(engine).update(forward=refuse, backward=refuse, step=refuse)
+
+
+def stand_in(engine: Any) -> Any:
+    """A shallow copy, on which the engine can be shut down after the engine itself has been emptied."""
     copy = object.__new__(type(engine))
     vars(copy).update(vars(engine), optimizer=None, _destroyed=True, _is_stand_in=True)
     return copy
@@ -129,6 +155,25 @@ def is_stand_in(engine: Any) -> bool:
     return "_is_stand_in" in vars(engine)
 
 
-def stock_destroy(copy: Any) -> None:
-    """Let DeepSpeed release what it knows about: checkpoint writers, DeepCompile, its hold on the collector."""
-    DeepSpeedEngine.destroy(copy)
+def stock_destroy(copy: Any, others: Iterable[Any]) -> None:
+    """Let DeepSpeed release what it knows about: checkpoint writers, DeepCompile, its hold on the collector.
+
+    The stand-in has no optimizer, so the optimizer's own `destroy` is avoided. That one frees pinned memory that
+    others may still view, and clears the `_hp_mapping` of a newer engine on the same model.
+    """
+    if isinstance(copy, InferenceEngine):
+        # All injected kernels share one workspace. Without any, `destroy` raises.
+        workspace: Any = getattr(DeepSpeedTransformerInference, "workspace", None)
+        if hasattr(workspace, "release_workspace") and not any(isinstance(o, InferenceEngine) for o in others):
+            workspace.release_workspace()
+    elif "_is_half_built" not in vars(copy):
+        DeepSpeedEngine.destroy(copy)
+
+
+def stop_threads(optimizer: Any) -> None:
+    """Stop Reflow's thread pools, and give the main thread its cores back."""
+    state = getattr(optimizer, "__dict__", {})
+    for pool in [value for value in state.values() if isinstance(value, Executor)]:
+        pool.shutdown()
+    if state.get("_main_thread_affinity") is not None:
+        os.sched_setaffinity(*state["_main_thread_affinity"])

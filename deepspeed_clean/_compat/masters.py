@@ -1,7 +1,8 @@
 """Where each of DeepSpeed's optimizer wrappers keeps the master weights."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import engines, partitions
+from . import engines, nvme, partitions
 from .spread import Spread
 
 Masters = Iterator[tuple[nn.Parameter, Spread]]
@@ -18,6 +19,8 @@ Masters = Iterator[tuple[nn.Parameter, Spread]]
 def of(engine: Any) -> dict[nn.Parameter, Spread]:
     """The master copy of each 16-bit parameter that the engine trains."""
     wrapper = engines.wrapper_of(engine)
+    if wrapper.get("zenflow"):  # It updates some columns in 16 bits only, so its fp32 copy is never the whole truth.
+        return {}
     layout = next((layout for name, layout in _LAYOUTS.items() if name in wrapper), None)
     return {param: master for param, master in (layout(wrapper) if layout else ()) if param.element_size() == 2}
 
@@ -43,10 +46,17 @@ def _zero3(wrapper: dict[str, Any]) -> Masters:
         if not all(map(partitions.is_partitioned, params)):  # They have been made whole since.
             continue
         start = 0
+        read: Callable[[], torch.Tensor]
         for param in params:
             shard = partitions.spread(param)
-            values = flat.data[start : start + shard.part_numel]
-            yield param, replace(shard, read=values.detach, dtype=values.dtype, device=values.device)
+            if flat.numel():
+                values = flat.data[start : start + shard.part_numel]
+                # With NVMe offload this is a swap buffer, which will be freed: the values must be copied.
+                read = values.clone if wrapper.get("swap_optimizer") else values.detach
+            else:
+                read = partial(nvme.read_file, nvme.master_file(wrapper, flat), flat.dtype, start, shard.part_numel)
+            device = None if wrapper.get("swap_optimizer") else flat.device
+            yield param, replace(shard, read=read, dtype=flat.dtype, device=device)
             start += shard.part_numel
 
 

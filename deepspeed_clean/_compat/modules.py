@@ -1,10 +1,10 @@
 """The attributes that DeepSpeed puts on modules, and their removal."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import CellType
 from typing import Any
 
-from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload, ZeROOrderedDict
 from deepspeed.utils import z3_leaf_module as is_leaf
 from torch import nn
 
@@ -13,6 +13,7 @@ from . import census, closures, engines, pytorch
 _BACKWARD_FUNCTIONS = ("pre_bwd_fn", "post_bwd_fn")
 _ZERO3 = (
     *_BACKWARD_FUNCTIONS,
+    "_original_parameters",
     "ds_id",
     "ds_grads_remaining",
     "ds_recompute_parameters",
@@ -22,7 +23,8 @@ _ZERO3 = (
 )
 _EXTERNAL = ("_external_params", "ds_external_parameters", "all_parameters")
 _LEAF = "_z3_leaf"
-_ZERO3_MARK = "_original_parameters"
+# Before 0.16 ZeRO-3 numbers the modules under this name.
+_NUMBER = ("id",) if hasattr(DeepSpeedZeRoOffload, "_register_hooks_recursively") else ()
 _REMEMBERED = "_deepspeed_clean_user_settings"
 
 # What a user can set through DeepSpeed's own API, before there is an engine: by module, then by name.
@@ -30,7 +32,7 @@ UserSettings = dict[nn.Module, dict[str, Any]]
 
 
 def has_zero3_engine(module: nn.Module) -> bool:
-    return _ZERO3_MARK in vars(module)
+    return isinstance(module._parameters, ZeROOrderedDict)
 
 
 def owners_of(params: Collection[nn.Parameter]) -> list[nn.Module]:
@@ -44,7 +46,7 @@ def remember_user_settings(engine: Any, model: nn.Module) -> None:
     """Note the user's leaf marks and external parameters, before the engine adds its own under the same names."""
     settings: UserSettings = {}
     for module in model.modules():
-        found = {name: vars(module)[name] for name in (*_EXTERNAL, _LEAF) if name in vars(module)}
+        found = {name: vars(module)[name] for name in (*_EXTERNAL, *_NUMBER, _LEAF) if name in vars(module)}
         if found and not has_zero3_engine(module):
             settings[module] = {name: value.copy() if type(value) is dict else value for name, value in found.items()}
     vars(engine)[_REMEMBERED] = settings
@@ -74,7 +76,8 @@ def remove_unhandled_hooks(module: nn.Module, parts: Collection[int]) -> None:
     """Remove DeepSpeed's hooks that refer to the objects with these ids and for which it kept no handle."""
 
     def is_theirs(hook: Any) -> bool:
-        return closures.is_deepspeeds(hook) and any(id(found) in parts for _, found in closures.cells(hook))
+        referents = [getattr(hook, "__self__", None), *(found for _, found in closures.cells(hook))]
+        return closures.is_deepspeeds(hook) and any(id(found) in parts for found in referents)
 
     pytorch.remove_module_hooks(module, is_theirs)
 
@@ -86,14 +89,20 @@ def _backward_cells(module: nn.Module) -> Iterator[tuple[CellType, Any]]:
             yield from closures.cells(getattr(vars(module).get(name), method, None))
 
 
-def hand_over(module: nn.Module, parts: Collection[int], offload: Any) -> None:
-    """Point a module's backward functions away from the objects with these ids, at another engine's offload object.
+def offload_behind(module: nn.Module) -> Any:
+    """The ZeRO-3 offload object that a module's backward functions call, or None."""
+    return next((found for _, found in _backward_cells(module) if isinstance(found, DeepSpeedZeRoOffload)), None)
+
+
+def hand_over(model: nn.Module, offload: Any, is_gone: Callable[[Any], bool]) -> None:
+    """Point the modules' backward functions at this offload object, where they call one that is gone.
 
     A second ZeRO-3 engine reuses the functions that it finds, so they go on calling the first engine.
     """
-    for cell, found in list(_backward_cells(module)):
-        if id(found) in parts:
-            cell.cell_contents = offload
+    for module in model.modules():
+        for cell, found in list(_backward_cells(module)):
+            if issubclass(type(found), DeepSpeedZeRoOffload) and found is not offload and is_gone(found):
+                cell.cell_contents = offload
 
 
 def strip(module: nn.Module, *, leaf: bool, keep: dict[str, Any]) -> None:
@@ -103,15 +112,15 @@ def strip(module: nn.Module, *, leaf: bool, keep: dict[str, Any]) -> None:
     for cell, found in list(_backward_cells(module)):
         if found is module:
             cell.cell_contents = None
-    if isinstance(module._parameters, ZeROOrderedDict):
-        state["_parameters"] = dict(module._parameters.items())
     names = [*_ZERO3]
     if leaf:
         names.append(_LEAF)
     if getattr(state.get("to_empty"), "__self__", None) is module:  # Left by `skip_init` inside `zero.Init`.
         names.append("to_empty")
     if has_zero3_engine(module):
-        names += [*_EXTERNAL, _ZERO3_MARK]
+        names += [*_EXTERNAL, *_NUMBER]
     for name in names:
         state.pop(name, None)
     state.update(keep)
+    if has_zero3_engine(module):
+        state["_parameters"] = dict(module._parameters.items())

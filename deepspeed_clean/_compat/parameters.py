@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from . import closures, engines, partitions, pytorch
+from . import closures, partitions, pytorch
 
 _FLAT_OPTIMIZER = (
     "_hp_mapping",
@@ -64,17 +64,6 @@ _SHARD_FUNCTIONS = (
 )
 
 
-def optional_names(engine: Any) -> set[str]:
-    """Attributes that are DeepSpeed's only under this engine's configuration; otherwise the user set them."""
-    config = vars(engine).get("_config")
-    names = set()
-    if getattr(config, "optimizer_name", None) == "muon":
-        names |= {"use_muon", "muon_num_heads", "muon_head_dim"}
-    if getattr(config, "torch_autocast_enabled", False):
-        names.add("comm_dtype")
-    return names
-
-
 def views_a_flat_buffer(param: torch.Tensor) -> bool:
     return "_hp_mapping" in vars(param)
 
@@ -85,12 +74,18 @@ def _drop(param: torch.Tensor, names: Iterable[str]) -> None:
         state.pop(name, None)
 
 
+def strip_flat_optimizer(param: torch.Tensor) -> None:
+    _drop(param, _FLAT_OPTIMIZER)
+
+
 def strip_engine(param: Any, optional: Collection[str]) -> None:
     """Remove an engine's attributes. A ZeRO-3 parameter is left as `zero.Init` makes it."""
     _drop(param, (*_FLAT_OPTIMIZER, *_ZERO3_ENGINE, *optional))
     pytorch.forget_empty_gradient_hooks(param)
     if partitions.is_partitioned(param):
         vars(param).update(ds_persist=False, is_external_param=False, ds_secondary_tensor=None)
+    elif "ds_param_type" in vars(param):  # Partitioning it failed half way.
+        strip_shard(param)
 
 
 def strip_shard(param: torch.Tensor) -> None:
@@ -103,20 +98,3 @@ def strip_shard(param: torch.Tensor) -> None:
         for cell, _ in closures.cells(state["all_gather"], 0):
             del cell.cell_contents
     _drop(param, [name for name in _SHARD_FUNCTIONS if closures.is_deepspeeds(state.get(name))])
-
-
-def unlink_shared(param: Any, parts: Collection[int], others: Iterable[Any]) -> None:
-    """On a parameter that other engines go on using, undo only what leads to the objects with these ids."""
-    state = vars(param)
-    for name in ("_z3_optimizer", "_zero_optimizer"):
-        if id(state.get(name)) in parts:
-            state[name] = None
-    mapping = state.get("_hp_mapping")
-    if mapping is not None and not any(mapping.gradient_dict is table for table in _gradient_tables(others)):
-        state["_hp_mapping"] = None
-
-
-def _gradient_tables(others: Iterable[Any]) -> list[Any]:
-    """A parameter's `_hp_mapping` refers to its optimizer's table of gradients, which tells whose it is."""
-    wrappers = map(engines.wrapper_of, others)
-    return [wrapper.get("averaged_gradients", wrapper.get("fp32_groups_gradient_dict")) for wrapper in wrappers]

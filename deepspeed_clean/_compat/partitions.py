@@ -9,13 +9,20 @@ from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
 from torch import nn
 
-from . import closures, engines
+from . import closures, engines, nvme
 from .spread import Spread
+
+_TRANSPOSED = "_deepspeed_clean_transposed"
 
 
 def is_partitioned(param: torch.Tensor) -> bool:
     """Whether the parameter has a ZeRO-3 shard, be it gathered at the moment or not."""
     return vars(param).get("ds_tensor") is not None
+
+
+def number_of(param: torch.Tensor) -> int | None:
+    """A ZeRO-3 parameter's serial number, which is the same on every rank."""
+    return vars(param).get("ds_id")
 
 
 def is_gathered(param: Any) -> bool:
@@ -36,7 +43,8 @@ def shard(param: Any) -> torch.Tensor:
 
 
 def group_of(param: Any) -> dist.ProcessGroup | None:
-    return param.ds_process_group or dist.group.WORLD
+    # MiCS, which ends with release 0.18, partitions over a smaller group.
+    return getattr(vars(param).get("comm"), "param_shard_group", param.ds_process_group) or dist.group.WORLD
 
 
 def initializer(param: Any) -> Any:
@@ -48,14 +56,29 @@ def is_quantized(param: Any) -> bool:
     return hasattr(param.ds_tensor, "ds_quant_scale")
 
 
+def is_in_memory(param: Any) -> bool:
+    """Whether the shard's values can be used as they lie."""
+    return not is_quantized(param) and not nvme.is_on_disk(param)
+
+
+def mark_transposed(param: Any) -> None:
+    """ZenFlow transposes matrices before ZeRO-3 partitions them, and turns them back only for each forward pass."""
+    if len(param.ds_shape) == 2 and getattr(initializer(param), "module", None) is not None:
+        vars(param.ds_tensor)[_TRANSPOSED] = True
+
+
+def is_transposed(param: Any) -> bool:
+    return is_partitioned(param) and _TRANSPOSED in vars(param.ds_tensor)
+
+
 def spread(param: Any) -> Spread:
     stored = param.ds_tensor
-    dtype, device = (param.dtype, None) if is_quantized(param) else (stored.dtype, stored.device)
+    dtype, device = (stored.dtype, stored.device) if is_in_memory(param) else (param.dtype, None)
     return Spread(lambda: _read_shard(param), stored.ds_numel, 0, param.ds_shape, dtype, device, group_of(param))
 
 
 def _read_shard(param: Any) -> torch.Tensor:
-    stored = shard(param).data
+    stored = nvme.read_shard(param) if nvme.is_on_disk(param) else shard(param).data
     if is_quantized(param):
         device = initializer(param).local_device
         scale = param.ds_tensor.ds_quant_scale
@@ -66,8 +89,9 @@ def _read_shard(param: Any) -> torch.Tensor:
 
 def prefetch_registries(modules: Iterable[nn.Module]) -> list[MutableMapping[Any, Any]]:
     """The tables that map a parameter in flight to the handle of its gather."""
-    found = (vars(module).get("ds_inflight_param_registry") for module in modules)
-    return [registry for registry in found if registry is not None]
+    found = [vars(module).get("ds_inflight_param_registry") for module in modules]
+    # Before 0.16 there is a dictionary of two: one for training and one for evaluation.
+    return [each for entry in found if entry for each in (entry.values() if type(entry) is dict else [entry])]
 
 
 def finish_prefetch(param: Any, registries: Iterable[MutableMapping[Any, Any]]) -> None:
@@ -79,24 +103,38 @@ def finish_prefetch(param: Any, registries: Iterable[MutableMapping[Any, Any]]) 
 
 
 def gathers_exactly(param: Any) -> bool:
-    """False where gathering rounds (autocast's communication dtype, quantized weights), so that the copy is worse."""
+    """False where gathering rounds (autocast's communication dtype, quantized weights), or the copy may be turned."""
     rounded = vars(param).get("comm_dtype", param.dtype) != param.dtype
-    return not (rounded or is_quantized(param) or getattr(initializer(param), "quantized_weights", False))
+    quantized = is_quantized(param) or getattr(initializer(param), "quantized_weights", False)
+    return not (rounded or quantized or is_transposed(param))
+
+
+def forget_users(param: Any) -> None:
+    """DeepSpeed refuses to release a parameter that a module is recorded as using."""
+    param.ds_active_sub_modules.clear()
 
 
 def repartition(param: Any, *, write: bool) -> None:
     """Release a parameter's gathered copy. In write mode this rank's shard is first updated from it."""
-    param.ds_active_sub_modules.clear()
+    forget_users(param)
     if is_gathered(param):
+        if write and nvme.is_on_disk(param):  # DeepSpeed would write to a buffer that the shard may no longer have.
+            _set_shard(param, nvme.read_shard(param))
         param.partition(has_been_updated=write)
     elif param.numel():  # An abandoned prefetch, or the placeholder of a leaf module.
         param.data = param.data.new_empty(0)
     param.ds_status = ZeroParamStatus.NOT_AVAILABLE
 
 
-def replace_shard(param: Any, values: torch.Tensor) -> None:
-    """Give a resting parameter a shard of another dtype."""
+def _set_shard(param: Any, values: torch.Tensor) -> None:
     param.ds_tensor.data = values
+    vars(param.ds_tensor).pop("ds_quant_scale", None)
+    nvme.mark_in_memory(param)
+
+
+def replace_shard(param: Any, values: torch.Tensor) -> None:
+    """Give a resting parameter a new shard in memory, perhaps of another dtype."""
+    _set_shard(param, values)
     param.data = param.data.new_empty(0, dtype=values.dtype)
 
 
@@ -109,6 +147,9 @@ def adapt_shards(params: Sequence[Any], config: Any) -> None:
     # In a mix that includes the training dtype, the others were kept in fp32 on purpose.
     if dtype is not None and all(param.dtype != dtype for param in floating):
         for param in floating:
-            replace_shard(param, shard(param).data.to(dtype))
-    for param in () if offloaded else params:
-        shard(param).data = shard(param).data.to(param.device)
+            replace_shard(param, _read_shard(param).to(dtype))
+    for param in params:
+        if nvme.is_on_disk(param) and not (offloaded and offload.device == "nvme"):
+            replace_shard(param, _read_shard(param))
+        if not offloaded:
+            shard(param).data = shard(param).data.to(param.device)

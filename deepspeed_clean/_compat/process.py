@@ -1,24 +1,22 @@
-"""What ZeRO-3 changes for the whole process: its module stack, `F.linear`, and PyTorch's classes."""
+"""What DeepSpeed changes for the whole process: `F.linear`, PyTorch's classes, and its own global buffers."""
 
 import gc
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType
 from typing import Any
 
 import torch
-from deepspeed.runtime.zero import parameter_offload, partition_parameters
+from deepspeed.runtime.activation_checkpointing import checkpointing
+from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from deepspeed.runtime.zero.partition_parameters import Init, InsertPostInitMethodToModuleSubClasses
+from deepspeed.utils import debug
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import census, partitions, pytorch
 
 _took_linear_back = False
-
-
-def remove_from_module_stack(ids: Collection[int]) -> None:
-    stack = parameter_offload.FWD_MODULE_STACK
-    stack[:] = [module for module in stack if id(module) not in ids]
 
 
 def is_inside_zero_init() -> bool:
@@ -39,16 +37,28 @@ def is_linear_replaced() -> bool:
     return nn.functional.linear is zero3_linear_wrap
 
 
-def has_waiting_shards() -> bool:
-    """Whether some partitioned model may yet get an engine, which would not replace `F.linear` by itself."""
+def has_shards_from(matches: Callable[[dict[str, Any]], object]) -> bool:
+    """Whether parameters are still partitioned by a `zero.Init` object with such attributes. Searches the heap."""
 
     def exists() -> bool:
-        return any(vars(init).get("mem_efficient_linear") for init in census.instances(Init))
+        return any(matches(vars(init)) for init in census.instances(Init))
 
     if not exists():
         return False
     gc.collect()  # A `zero.Init` block leaves its object in a cycle.
     return exists()
+
+
+def has_waiting_shards() -> bool:
+    """Whether some partitioned model may yet get an engine, which would not replace `F.linear` by itself."""
+    return has_shards_from(lambda init: init.get("mem_efficient_linear"))
+
+
+def resume_zero_init() -> None:
+    """`deepspeed.initialize` suspends an open `zero.Init` block, and resumes it only if it succeeds."""
+    block = partition_parameters.top_level_context
+    if block is not None and not block.patched:
+        block.patch_init_and_builtins()
 
 
 def restore_linear() -> None:
@@ -57,7 +67,7 @@ def restore_linear() -> None:
     if not is_linear_replaced():
         return
     holder = InsertPostInitMethodToModuleSubClasses
-    original = vars(holder).get("linear_bk")
+    original = vars(holder).get("linear_bk")  # Before 0.16 the backup is on an object that may be gone.
     _took_linear_back = True
     nn.functional.linear = original or pytorch.builtin_linear()
     if original is not None:
@@ -98,3 +108,18 @@ def free_gather_buffers() -> None:
     handle = partition_parameters.AllGatherCoalescedHandle
     if hasattr(handle, "free_buffer"):
         handle.free_buffer()
+
+
+def free_checkpointing_buffers() -> None:
+    checkpointing.reset()
+
+
+def forget_debug_names() -> None:
+    debug.debug_clear_module_and_param_names()
+
+
+def weaken_debug_names() -> None:
+    """Older releases keep the last engine's modules and parameters in plain dictionaries."""
+    for name in ("module_names", "param_names"):
+        if type(getattr(debug, name)) is dict:
+            setattr(debug, name, WeakIdKeyDictionary(getattr(debug, name)))

@@ -37,6 +37,10 @@ def forget_empty_gradient_hooks(param: torch.Tensor) -> None:
             setattr(param, table, None)
 
 
+def is_backward_running() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def is_registered(handle: torch.utils.hooks.RemovableHandle) -> bool:
     return handle.id in (handle.hooks_dict_ref() or ())
 
@@ -54,6 +58,10 @@ def is_sole_user_of_storage(tensor: torch.Tensor) -> bool:
 def shared_store(prefix: str) -> Any:
     """A corner of the key-value store through which the ranks found each other."""
     return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
+
+
+def is_live_subgroup(group: Any) -> bool:
+    return group is not dist.group.WORLD and group in dist.distributed_c10d._world.pg_map
 
 
 def collectives_issued(group: dist.ProcessGroup) -> int | None:

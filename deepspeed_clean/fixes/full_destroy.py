@@ -1,10 +1,10 @@
-"""Adds `full=True` to `engine.destroy`."""
+"""Adds `full=True` to `engine.destroy`, and keeps a plain `destroy()` from damaging a newer engine."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from .._compat import census, engines
+from .._compat import census, engines, module_stack, sharing
 from ..errors import OptionError
 from ..reports import TeardownReport
 from ..teardown import release
@@ -29,6 +29,8 @@ def _destroy(
         return release(engine, **options)
     if options:
         raise OptionError(f"{', '.join(options)} can be passed only together with full=True.")
-    original(engine)
+    with sharing.keeping_foreign_mappings(engine):
+        original(engine)
+    module_stack.remove_root(engines.offload_of(engine))
     engines.mark_destroyed(engine)
     return None

@@ -1,39 +1,46 @@
-"""Watches engines being built, to know which exist and what their models were like before."""
+"""Keeps track of new engines, and readies a model that has had an engine for the next."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
-from torch import nn
-
-from .._compat import census, engines, modules, partitions, process
+from .._compat import census, engines, modules, parallel, partitions, process, workers
 from ..teardown import guards
-from .wrapping import wrap
+from .construction import Build, observe
 
 
 def apply(undo: ExitStack) -> None:
     census.start_tracking()
     undo.callback(census.stop_tracking)
-    for kind in census.ENGINE_CLASSES:
-        wrap(undo, kind, "__init__", _build)
+    observe(undo, _welcome)
 
 
-def _build(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
-    model = kwargs.get("model", next((arg for arg in args if isinstance(arg, nn.Module)), None))
-    if not isinstance(model, nn.Module):
-        original(engine, *args, **kwargs)
-        return
-    _take_over_shards(model, kwargs.get("config_class"))
-    modules.remember_user_settings(engine, model)
-    census.track(engine)
-    original(engine, *args, **kwargs)
-    process.replace_linear_again(model.parameters())
+@contextmanager
+def _welcome(build: Build) -> Iterator[None]:
+    try:
+        _prepare(build)
+        yield
+    except BaseException:
+        process.resume_zero_init()
+        raise
+    process.replace_linear_again(build.model.parameters())
 
 
-def _take_over_shards(model: nn.Module, config: Any) -> None:
+def _prepare(build: Build) -> None:
+    takes_shards = engines.stage_in(build.config) == 3 and not engines.uses_zenflow(build.config)
+    # An inference engine can run on a model that a live ZeRO-3 engine serves.
+    guards.check_usable(build.model, takes_shards=takes_shards, trains=build.config is not None)
+    _take_over_shards(build)
+    if not any(engines.model_of(engine) is build.model for engine in census.running()):
+        for module in build.model.modules():
+            parallel.reconnect(module)
+    modules.remember_user_settings(build.engine, build.model)
+    workers.remember_cpu_share(census.running())
+    census.track(build.engine)
+
+
+def _take_over_shards(build: Build) -> None:
     """Make a model that a teardown left sharded look as if `zero.Init` had built it for this configuration."""
-    guards.check_usable(model, zero3=engines.is_zero3_config(config))
-    sharded = list(filter(guards.is_sharded, model.modules()))
+    sharded = filter(guards.is_sharded, build.model.modules())
     params = dict.fromkeys(param for module in sharded for param in module.parameters(recurse=False))
     if params:
-        partitions.adapt_shards(list(filter(partitions.is_partitioned, params)), config)
+        partitions.adapt_shards(list(filter(partitions.is_partitioned, params)), build.config)

@@ -6,11 +6,14 @@ from contextlib import ExitStack
 from typing import Any
 
 from .._compat import process
+from ..errors import DeepSpeedCleanError
 
 
 def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Until `undo` closes, calls to `owner.name` go to `wrapper(original, *args, **kwargs)`."""
     slots = process.slots_of(owner, name)
+    if slots[0] not in vars(owner):
+        raise DeepSpeedCleanError(f"This release of DeepSpeed is not supported: it has no {owner.__name__}.{name}.")
     original = vars(owner)[slots[0]]
     active = True
 

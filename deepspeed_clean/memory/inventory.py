@@ -55,9 +55,9 @@ class Inventory:
         for path, part in parts.items():
             for name, value in vars(part).items():
                 if name not in engines.BORROWED:
-                    self._walk(f"{path}.{name}", value)
+                    self.add_helper(f"{path}.{name}", value)
 
-    def _walk(self, name: str, root: Any) -> None:
+    def add_helper(self, name: str, root: Any) -> None:
         stack = [root]
         while stack:
             found = stack.pop()

@@ -38,11 +38,13 @@ class _Discarded(_Guard):
 class _Sharded(_Guard):
     explanation = (
         "This model's weights are sharded across ranks. Call deepspeed_clean.release(model) on every rank to make "
-        "it whole, or give it to a new ZeRO-3 engine."
+        "it whole, or give it to a new ZeRO-3 engine (except to or from ZenFlow)."
     )
 
     def __call__(self, module: nn.Module, *args: Any) -> None:
-        if not modules.has_zero3_engine(module) and not all(map(partitions.is_gathered, _partitioned(module))):
+        params = _partitioned(module)
+        served = modules.has_zero3_engine(module) or all(map(partitions.is_gathered, params))
+        if not served or any(map(partitions.is_transposed, params)):
             self.refuse()
 
 
@@ -80,8 +82,11 @@ def update_sharded(module: nn.Module) -> None:
         detach(module)
 
 
-def check_usable(model: nn.Module, *, zero3: bool) -> None:
-    """Raise if a new engine would find no weights to train."""
+def check_usable(model: nn.Module, *, takes_shards: bool, trains: bool) -> None:
+    """Raise if a new engine would find no weights that it can train."""
+    if trains and not takes_shards and modules.has_zero3_engine(model):
+        raise NoWeightsError(f"This model has had a ZeRO-3 engine. {_Sharded.explanation}")
     for module in model.modules():
-        if is_discarded(module) or (is_sharded(module) and not zero3):
+        unfit = not takes_shards or any(map(partitions.is_transposed, _partitioned(module)))
+        if is_discarded(module) or (is_sharded(module) and unfit):
             _guard_of(module).refuse()

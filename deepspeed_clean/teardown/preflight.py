@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._compat import accelerator, blocks, masters, parallel, partitions, pytorch
+from .._compat import accelerator, blocks, features, masters, parallel, partitions, pytorch
 from .._compat.accelerator import HOST
 from .._compat.spread import Spread
 from ..errors import DeepSpeedCleanWarning, DoesNotFitError, NoWeightsError, OptionError, RankError
@@ -34,7 +34,7 @@ class Plan:
 
 
 def check(target: Target, options: Options, inventory: Inventory) -> Plan:
-    """Needs every rank if the weights are to be gathered, or a block with a `modifier_rank` is open."""
+    """Needs every rank to gather weights, to close a block with a `modifier_rank`, or to finish a checkpoint."""
     partitioned = target.partitioned
     placement = _placement(target, options)
     found_masters = _masters(target) if options.master else {}
@@ -45,9 +45,14 @@ def check(target: Target, options: Options, inventory: Inventory) -> Plan:
     moved = {param: sources[param] for param in edited} if placement in ("sharded", "discard") else sources
 
     groups = list({id(s.group): s.group for s in moved.values() if s.group is not None and s.ranks > 1}.values())
-    meeting = Meeting(_ranks_in(groups), options.timeout)
+    writers = [rank for facts in target.engines for rank in features.checkpoint_ranks(facts.engine)]
+    meeting = Meeting([*_ranks_in(groups), *writers], options.timeout)
     destination = _destination(target, options, placement, meeting.rank)
-    layout = [(tuple(s.shape), str(s.dtype), s.ranks, editors.get(id(p))) for p, s in moved.items() if s.ranks > 1]
+    layout = [
+        (partitions.number_of(param), source.shape, source.dtype, source.ranks, editors.get(id(param)))
+        for param, source in moved.items()
+        if source.ranks > 1
+    ]
     messages = meeting.exchange(
         "start",
         {
@@ -81,7 +86,8 @@ def check(target: Target, options: Options, inventory: Inventory) -> Plan:
 
 def _placement(target: Target, options: Options) -> Placement:
     if guards.is_discarded(target.model):
-        if options.weights not in ("auto", "discard") or options.master:
+        on_other_rank = options.weights == "rank0" and dist.is_initialized() and dist.get_rank() != 0
+        if options.weights not in ("auto", "discard") and not on_other_rank:
             raise NoWeightsError("This model's weights were discarded by an earlier teardown; none are left to place.")
         return "discard"
     if options.weights == "auto":
@@ -116,7 +122,7 @@ def _ranks_in(groups: list[dist.ProcessGroup]) -> list[int]:
 
 
 def _splits(target: Target) -> str:
-    kinds = [kind for facts in target.engines for kind in facts.splits] or parallel.splits(target.model, [])
+    kinds = [kind for facts in target.engines for kind in facts.splits] or parallel.splits(target.modules)
     return " and ".join(dict.fromkeys(kinds))
 
 

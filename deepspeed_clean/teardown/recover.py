@@ -62,8 +62,11 @@ def make_whole(target: Target, plan: Plan) -> None:
         if plan.destination is not None:
             _check_room(target, sources, plan.destination, plan.master)
             packing.prepare((s.shape.numel() * s.dtype.itemsize for s in remote.values()), plan.destination)
-            for param, source in remote.items():
-                wholes[param] = param.data.new_empty(source.shape, dtype=source.dtype, device=plan.destination)
+            for param, source in sources.items():
+                if param in remote:
+                    wholes[param] = param.data.new_empty(source.shape, dtype=source.dtype, device=plan.destination)
+                else:  # It is all here; a view will do until the weights are moved.
+                    wholes[param] = source.own_elements().view(source.shape)
         if remote:
             gatherers.append(Gatherer(list(remote.values()), plan.meeting.timeout))
 
@@ -88,7 +91,7 @@ def make_whole(target: Target, plan: Plan) -> None:
     finally:
         # Unless told otherwise, assume that the others are dropping their shards: this copy may be the only one.
         if adopt:
-            _adopt_all(sources, wholes)
+            _adopt_all(wholes)
 
 
 def _check_room(target: Target, sources: dict[nn.Parameter, Spread], destination: torch.device, master: bool) -> None:
@@ -105,20 +108,21 @@ def _check_room(target: Target, sources: dict[nn.Parameter, Spread], destination
             )
 
 
-def _adopt_all(sources: dict[nn.Parameter, Spread], wholes: dict[nn.Parameter, torch.Tensor]) -> None:
-    left = list(sources.items())
+def _adopt_all(wholes: dict[nn.Parameter, torch.Tensor]) -> None:
+    left = list(wholes)
     try:
         _adopt(left, wholes)
     finally:  # Gathered weights cannot be fetched again, so not even an interrupt may stop this half way.
         _adopt(left, wholes)
 
 
-def _adopt(left: list[tuple[nn.Parameter, Spread]], wholes: dict[nn.Parameter, torch.Tensor]) -> None:
+def _adopt(left: list[nn.Parameter], wholes: dict[nn.Parameter, torch.Tensor]) -> None:
     while left:
-        param, source = left[-1]
-        if param not in wholes:  # It is all here; a view will do until the weights are moved.
-            wholes[param] = source.own_elements().view(source.shape)
-        param.data = wholes[param]
-        parameters.strip_shard(param)
+        param = left[-1]
+        if partitions.is_partitioned(param):
+            param.data = wholes[param].t() if partitions.is_transposed(param) else wholes[param]
+        elif pending.master_of(param):
+            param.data = wholes[param]
         pending.mark(param)
+        parameters.strip_shard(param)
         left.pop()

@@ -9,12 +9,12 @@ from datetime import timedelta
 import torch
 from torch import nn
 
-from .._compat import accelerator, engines, partitions
+from .._compat import accelerator, engines, nvme, partitions
 from ..errors import DeepSpeedCleanError, TeardownError
 from ..memory import caches, packing, readings
 from ..memory.inventory import Entry, Inventory, total_bytes
 from ..reports import Survivor, TeardownReport
-from . import preflight, secure, steps, tombstone, weights
+from . import graphs, preflight, secure, steps, tombstone, weights
 from . import target as targets
 from .options import DEFAULT_TIMEOUT, Options, Weights, validate
 from .target import Target
@@ -71,9 +71,12 @@ def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list
 
     epitaphs = [_begin(facts) for facts in target.engines]
     ceiling = before.allocated + max((param.nbytes for param in target.params), default=0)
+    swap_files = {param: path for param in target.partitioned if (path := nvme.parameter_file(param))}
     failures = _run_steps(
         {
             "stop the engine": lambda: steps.stop_engines(target),
+            "stop worker processes": lambda: steps.stop_workers(target),
+            "release activations": lambda: graphs.release_activations(target),
             "remove hooks": lambda: steps.remove_hooks(target),
             "leave shared layers": lambda: steps.leave_shared_layers(target),
             "clean modules": lambda: steps.clean_modules(target),
@@ -82,6 +85,8 @@ def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list
             # Only now, so that the peak stays low and the weights do not land between the optimizer's blocks.
             "place the weights": lambda: weights.place(target, plan, ceiling),
             "guard the shards": lambda: steps.guard_shards(target),
+            "remove swap files": lambda: steps.remove_swap_files(target, swap_files),
+            "release process groups": lambda: steps.release_groups(target),
             "restore process-wide state": lambda: steps.restore_process(target),
             "collect survivors": lambda: _collect_survivors(target, inventory),
             "return device memory": lambda: _return_device_memory(target, ceiling),
@@ -122,6 +127,7 @@ def _take_inventory(target: Target) -> Inventory:
     for param in target.params:
         if partitions.is_partitioned(param):
             inventory.add("a gathered parameter", param)
+            inventory.add_helper("the NVMe swapper", nvme.swapper_of(param))
         if param.grad is not None:
             inventory.add("a gradient", param.grad)
     return inventory

@@ -5,7 +5,7 @@ The engine still works after this phase.
 
 import dataclasses
 
-from .._compat import accelerator, blocks, parameters, partitions
+from .._compat import accelerator, blocks, features, modules, nvme, parameters, partitions
 from .._compat.accelerator import HOST
 from .._compat.spread import Spread
 from . import collectives, pending
@@ -19,11 +19,17 @@ def secure(target: Target, plan: Plan) -> None:
         editor, group = plan.editors.get(id(param)), partitions.group_of(param)
         if editor is not None and group is not None and group.size() > 1 and partitions.is_gathered(param):
             collectives.broadcast(param.data, editor, group, plan.meeting.timeout)
+    for facts in target.engines:
+        features.finish_checkpoint(facts.engine)
     plan.meeting.together("secure the weights", lambda: _secure_locally(target, plan))
 
 
 def _secure_locally(target: Target, plan: Plan) -> None:
+    for facts in target.engines:
+        features.finish_updates(facts.engine)
     _finish_prefetches(target, plan)
+    nvme.finish_transfers(target.params)
+    _mark_transposed(target)
     accelerator.synchronize()
     _repartition(target, plan)
     trained = {id(param) for facts in target.engines for param in facts.trained}
@@ -46,6 +52,12 @@ def _finish_prefetches(target: Target, plan: Plan) -> None:
             partitions.finish_prefetch(param, registries)
 
 
+def _mark_transposed(target: Target) -> None:
+    if getattr(modules.offload_behind(target.model), "zenflow", False):
+        for param in target.partitioned:
+            partitions.mark_transposed(param)
+
+
 def _repartition(target: Target, plan: Plan) -> None:
     """Release gathered parameters one by one. Write mode keeps edits, but a read-only block promises to drop them."""
     partitioned = target.partitioned
@@ -61,6 +73,6 @@ def _repartition(target: Target, plan: Plan) -> None:
 
 def _owned(master: Spread) -> Spread:
     """The same weights, in memory that outlives the optimizer."""
-    if not accelerator.is_natively_pinned(master.read()):
-        return master
-    return dataclasses.replace(master, read=master.read().clone().detach)
+    values = master.read()
+    values = values.clone() if accelerator.is_natively_pinned(values) else values
+    return dataclasses.replace(master, read=values.detach, device=values.device)

@@ -1,21 +1,50 @@
 """Phase three: the steps that take an engine apart. None is a collective, and each can be repeated."""
 
-from .._compat import census, engines, modules, parameters, process
-from . import guards, tombstone
+from pathlib import Path
+
+from torch import nn
+
+from .._compat import (
+    census,
+    engines,
+    features,
+    module_stack,
+    modules,
+    nvme,
+    parallel,
+    parameters,
+    partitions,
+    process,
+    sharing,
+    workers,
+)
+from . import guards, pending, tombstone
 from .target import Target
 
 
 def stop_engines(target: Target) -> None:
     for facts in target.engines:
         if facts.stand_in is not None:
-            engines.stock_destroy(facts.stand_in)
+            engines.stop_threads(facts.parts.get("engine.optimizer"))
+            features.close_monitors(facts.stand_in)
+            features.restore_methods(facts.stand_in, facts.model)
+            engines.stock_destroy(facts.stand_in, target.others)
             facts.stand_in = None
+
+
+def stop_workers(target: Target) -> None:
+    last = not any(map(workers.of, target.others))
+    for facts in target.engines:
+        while facts.workers:
+            workers.stop(facts.workers[-1], last=last)
+            facts.workers.pop()
 
 
 def remove_hooks(target: Target) -> None:
     for facts in target.engines:
         for handle in facts.handles:
             handle.remove()
+        module_stack.remove_root(engines.offload_of(facts.engine))
     part_ids = target.part_ids
     for module in (*target.modules, *target.shared_modules):
         modules.remove_unhandled_hooks(module, part_ids)
@@ -37,14 +66,18 @@ def clean_parameters(target: Target) -> None:
 
 def leave_shared_layers(target: Target) -> None:
     """Cut what leads from another engine's layers back to this one."""
-    part_ids = target.part_ids
+    if not target.shared_params:
+        return
+    gone = target.part_ids
+    trained_by_others = {id(param) for other in target.others for param in engines.trained_parameters(other)}
     for param in target.shared_params:
-        parameters.unlink_shared(param, part_ids, target.others)
-    for other in target.others if target.shared_modules else ():
-        offload, model = engines.offload_of(other), engines.model_of(other)
-        if offload is not None and model is not None:
-            for module in model.modules():
-                modules.hand_over(module, part_ids, offload)
+        if id(param) not in trained_by_others and parameters.views_a_flat_buffer(param):
+            param.data = param.data.clone()
+            parameters.strip_flat_optimizer(param)
+    for other in target.others:
+        sharing.relink(other, target.shared_params, gone)
+        if (offload := engines.offload_of(other)) is not None:
+            modules.hand_over(offload.module, offload, lambda found: id(found) in gone)
 
 
 def empty_engines(target: Target) -> None:
@@ -57,13 +90,43 @@ def guard_shards(target: Target) -> None:
         guards.update_sharded(module)
 
 
+def remove_swap_files(target: Target, files: dict[nn.Parameter, Path]) -> None:
+    """Remove the optimizer's files, and those of the parameters that no longer keep their shards in one."""
+    unused = [
+        path for param, path in files.items() if not (partitions.is_partitioned(param) and nvme.is_on_disk(param))
+    ]
+    if not target.shared_params:  # An engine on the same parameters has files of the same names.
+        unused += [path for facts in target.engines for path in facts.swap_files]
+    for path in unused:
+        path.unlink(missing_ok=True)
+
+
+def release_groups(target: Target) -> None:
+    for facts in target.engines:
+        parallel.forget_layout(facts.layout, target.others)
+    if any(map(pending.is_marked, target.params)):  # Another try at gathering the weights will need the groups.
+        return
+    for module in target.modules:
+        parallel.disconnect(module)
+    if not _has_zero3_neighbour(target):
+        parallel.release_hpz_group()
+
+
+def _has_zero3_neighbour(target: Target) -> bool:
+    return any(engines.offload_of(other) is not None for other in target.others)
+
+
 def restore_process(target: Target) -> None:
     """Process-wide state goes with the last engine that uses it."""
-    process.remove_from_module_stack(set(map(id, target.modules)))
+    module_stack.remove(target.modules)
+    process.forget_debug_names()
+    if target.engines and not target.others:
+        process.free_checkpointing_buffers()
+        parallel.clear_expert_samplers()
     if process.is_inside_zero_init():
         return
     process.clean_torch_classes()
-    if any(engines.offload_of(other) is not None for other in target.others):
+    if _has_zero3_neighbour(target):
         return
     process.free_gather_buffers()
     # With patch() on, the next engine that needs ZeRO-3's F.linear gets it back.

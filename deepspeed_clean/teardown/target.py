@@ -2,13 +2,15 @@
 
 import gc
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .._compat import census, engines, modules, parallel, parameters, partitions
+from .._compat import autograd, census, engines, features, modules, nvme, parallel, partitions, workers
 from ..errors import OptionError
 from . import tombstone
 
@@ -28,6 +30,10 @@ class EngineFacts:
     leaves: list[nn.Module]
     user_settings: modules.UserSettings
     splits: list[str]
+    layout: dict[str, Any]
+    workers: list[BaseProcess]
+    swap_files: list[Path]
+    mid_step: bool
     stand_in: Any
 
     @classmethod
@@ -47,10 +53,14 @@ class EngineFacts:
             handles=[handle for part in parts.values() for handle in engines.hook_handles(part)],
             params=engines.parameters_of(engine),
             trained=engines.trained_parameters(engine),
-            optional_names=parameters.optional_names(engine),
+            optional_names=features.parameter_attributes(engine),
             leaves=modules.configured_leaves(engine, model),
             user_settings=modules.user_settings(engine),
-            splits=parallel.splits(model, [engine]),
+            splits=parallel.splits(_modules_in(model), engine),
+            layout=parallel.layout_of(engine),
+            workers=workers.of(engine),
+            swap_files=nvme.optimizer_files(engine),
+            mid_step=autograd.is_mid_step(engine),
             stand_in=engines.stand_in(engine),
         )
 

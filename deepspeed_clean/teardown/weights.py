@@ -46,6 +46,8 @@ def _move(target: Target, plan: Plan, destination: torch.device, ceiling: int) -
     if plan.master:
         _widen(tensors)
     for param in target.params:
+        if pending.is_marked(param) and param.dim() == 2:  # ZenFlow keeps matrices transposed.
+            param.data = param.data.contiguous()
         parameters.strip_shard(param)
         pending.clear(param)
 

@@ -1,1 +1,1 @@
-"""What the tests share. Nothing in here uses deepspeed_clean, so that it can serve as an independent measure."""
+"""What the tests share. No measure in here comes from deepspeed_clean."""

@@ -1,6 +1,7 @@
 """Runs a function on fresh ranks. They are forked from a server that has done the slow imports once."""
 
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -105,6 +106,7 @@ def _join(rank, world, folder):
     # This optional all-reduce takes a minute to compile, and leaves a large file in /dev/shm for each rank.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     deepspeed.init_distributed(backend)
+    gc.freeze()  # Collections, of which DeepSpeed runs many, then skip the imported modules.
 
 
 def _allow_fp16():

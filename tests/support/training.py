@@ -11,6 +11,8 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from .features import need_zero_options
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 VOCABULARY = 101
 
@@ -39,8 +41,8 @@ class Net(nn.Module):
         hidden = self.embed(tokens)
         hidden = hidden + self.shift.to(hidden.dtype)
         for layer in self.layers:
-            step = checkpoint(layer, hidden, use_reentrant=False) if self.checkpointed else layer(hidden)
-            hidden = hidden + torch.tanh(step)
+            update = checkpoint(layer, hidden, use_reentrant=False) if self.checkpointed else layer(hidden)
+            hidden = hidden + torch.tanh(update)
         logits = self.head(self.norm(self.frozen(hidden))) * self.gain
         return nn.functional.cross_entropy(logits.float() / 50, self.order[tokens])
 
@@ -66,6 +68,7 @@ class Setup:
         return DTYPES[self.precision]
 
     def config(self):
+        need_zero_options(*self.zero)
         zero = {
             "stage": self.stage,
             "reduce_bucket_size": 1_000_000,
@@ -133,10 +136,15 @@ class Run:
                 self.loss = self.engine(batch(self.steps))
             if self.setup.optimizer != "none":
                 self.engine.backward(self.loss)
-                self.engine.step()
+                step(self.engine)
             self.steps += 1
             losses.append(self.loss.item())
         return losses
+
+
+def step(engine):
+    with torch.no_grad():  # Without it, ZeRO-2 in DeepSpeed 0.18 fails on two CPU ranks.
+        engine.step()
 
 
 def batch(step=0, size=4, on=None):

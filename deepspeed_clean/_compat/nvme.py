@@ -1,0 +1,97 @@
+"""Shards and master weights that ZeRO-3 keeps on disk, and the files that they are in.
+
+The files hold raw tensor data. They are read directly: the swappers' buffers may all be taken after a failure, and
+are freed with the swapper even while tensors view them.
+"""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from deepspeed.runtime.swap_tensor.partitioned_param_swapper import (
+    AsyncPartitionedParameterSwapper,
+    PartitionedParamStatus,
+)
+
+from . import census, engines
+
+ParameterSwapper = AsyncPartitionedParameterSwapper
+
+
+def read_file(path: str | Path, dtype: torch.dtype, start: int, numel: int) -> torch.Tensor:
+    values = torch.empty(numel * dtype.itemsize, dtype=torch.uint8, device="cpu")
+    with open(path, "rb") as file:
+        file.seek(start * dtype.itemsize)
+        if file.readinto(values.numpy().data) != len(values):
+            raise OSError(f"The swap file {path} is shorter than the weights that it should hold.")
+    return values.view(dtype)
+
+
+def swapper_of(param: torch.Tensor) -> Any:
+    return vars(param).get("nvme_swapper")
+
+
+def is_on_disk(param: Any) -> bool:
+    return bool(param.ds_tensor.final_location == "nvme")
+
+
+def read_shard(param: Any) -> torch.Tensor:
+    stored, swapper = param.ds_tensor, param.nvme_swapper
+    swapper.synchronize_writes()
+    if param.ds_id not in swapper.id_to_path:  # It was never written.
+        in_buffer: torch.Tensor = stored.data.clone()
+        return in_buffer
+    return read_file(swapper.id_to_path[param.ds_id], swapper.dtype, 0, stored.ds_numel)
+
+
+def mark_in_memory(param: Any) -> None:
+    """Record that a shard has been given a storage of its own, and that its file no longer counts."""
+    if is_on_disk(param):
+        param.ds_tensor.status, param.ds_tensor.final_location = PartitionedParamStatus.AVAILABLE, None
+
+
+def finish_transfers(params: Iterable[torch.Tensor]) -> None:
+    for swapper in dict.fromkeys(filter(None, map(swapper_of, params))):
+        swapper.synchronize_reads()
+        swapper.synchronize_writes()
+
+
+def parameter_file(param: Any) -> Path | None:
+    path = swapper_of(param) and swapper_of(param).id_to_path.get(param.ds_id)
+    return Path(path) if path else None
+
+
+def master_file(wrapper: dict[str, Any], flat: Any) -> Path:
+    return Path(wrapper["optimizer_swapper"].swap_folder, f"{flat.ds_id}.tensor.swp")
+
+
+def optimizer_files(engine: Any) -> list[Path]:
+    """This engine's master weights, state and gradients on disk. Other engines may have files in the same folder."""
+    wrapper = engines.wrapper_of(engine)
+    swapper = wrapper.get("optimizer_swapper")
+    if swapper is None or not swapper.swap_params_info:
+        return []
+    ids = "|".join(re.escape(str(key)) for key in swapper.swap_params_info)
+    own = re.compile(rf"(\w+-)?({ids})(_gradient_\d+_\d+)?\.tensor\.swp")
+    return [path for path in Path(swapper.swap_folder).glob("*.swp") if own.fullmatch(path.name)]
+
+
+def move_files_aside(config: Any) -> None:
+    """A new parameter swapper wipes its folder. Move to safety the shards that other swappers still keep there."""
+    root = Path(config.zero_config.offload_param.nvme_path).resolve()
+    for swapper in census.instances(ParameterSwapper):
+        folder = Path(vars(swapper).get("swap_folder", "/")).resolve()
+        paths = vars(swapper).get("id_to_path", {})
+        if folder.is_relative_to(root) and "-" not in folder.name and any(Path(p).exists() for p in paths.values()):
+            swapper.synchronize_reads()
+            swapper.synchronize_writes()
+            safe = Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=folder.parent))
+            for key, path in paths.items():
+                paths[key] = str(safe / Path(path).name)
+                with contextlib.suppress(FileNotFoundError):
+                    Path(path).rename(paths[key])
+            swapper.swap_folder = str(safe)

@@ -1,0 +1,43 @@
+"""Keeps ZeRO-3's stack of running modules from growing, and from keeping models alive."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from deepspeed.runtime.engine import DeepSpeedEngine
+
+from .._compat import census, engines, module_stack
+from .construction import Build, observe
+from .wrapping import wrap
+
+
+def apply(undo: ExitStack) -> None:
+    for engine in census.running():
+        _balance(engine)
+    observe(undo, _around_construction)
+    for name in ("forward", "backward"):
+        wrap(undo, DeepSpeedEngine, name, _unwinding)
+
+
+@contextmanager
+def _around_construction(build: Build) -> Iterator[None]:
+    yield
+    _balance(build.engine)
+
+
+def _balance(engine: Any) -> None:
+    offload = engines.offload_of(engine)
+    if offload is not None and not module_stack.is_weakened(offload):
+        module_stack.weaken_root(offload)
+        module_stack.pop_on_error(offload)
+
+
+def _unwinding(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch runs no hook at all for a KeyboardInterrupt."""
+    depth = module_stack.depth()
+    try:
+        return original(engine, *args, **kwargs)
+    except KeyboardInterrupt:
+        module_stack.unwind_to(depth)
+        module_stack.end_forward(engine.module)
+        raise

@@ -1,0 +1,43 @@
+"""Lets the collector free an engine that nobody refers to any more, with no call to `destroy()`."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from deepspeed.runtime import engine as engine_module
+
+from .._compat import autograd, census, process
+from .construction import Build, observe
+from .wrapping import wrap
+
+_REGISTER = "register_output_backward_hooks"
+
+
+def apply(undo: ExitStack) -> None:
+    for engine in census.running():
+        _loosen(engine)
+    observe(undo, _around_construction)
+    if hasattr(engine_module, _REGISTER):
+        wrap(undo, engine_module, _REGISTER, _register_weakly)
+
+
+@contextmanager
+def _around_construction(build: Build) -> Iterator[None]:
+    # The collector counts objects, not bytes, so left alone it might not run until several engines had piled up.
+    if gc.isenabled() and census.running():
+        gc.collect()
+    yield
+    _loosen(build.engine)
+
+
+def _loosen(engine: Any) -> None:
+    autograd.weaken_gradient_hooks(engine)
+    autograd.detach_from_parameters(engine)
+    process.weaken_debug_names()
+
+
+def _register_weakly(original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Otherwise a loss keeps its engine alive, and does so for good if the model stores it."""
+    callbacks = {name: autograd.without_engine(callback) for name, callback in kwargs.items()}
+    return original(outputs, *map(autograd.without_engine, args), **callbacks)

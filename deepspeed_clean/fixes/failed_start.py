@@ -1,0 +1,68 @@
+"""Takes apart an engine whose constructor raised, so that the model can be used again."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from deepspeed.runtime.config import DeepSpeedConfig
+
+from .._compat import engines, half_built, partitions, process
+from .._compat.accelerator import HOST
+from ..teardown.after_error import release_after_error
+from ..teardown.options import Weights
+from .construction import Build, observe
+from .wrapping import wrap
+
+
+def apply(undo: ExitStack) -> None:
+    observe(undo, _around_construction)
+    wrap(undo, DeepSpeedConfig, "__init__", _read_config)
+
+
+def _read_config(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    try:
+        original(*args, **kwargs)
+    except BaseException:
+        process.resume_zero_init()
+        raise
+
+
+@contextmanager
+def _around_construction(build: Build) -> Iterator[None]:
+    weights, restore_optimizer = _way_back(build), _snapshot(build.client_optimizer)
+    try:
+        yield
+    except BaseException as error:
+        engines.mark_half_built(build.engine, build.model)
+        half_built.salvage(build.engine, error.__traceback__)
+        if restore_optimizer is not None:
+            half_built.disown(build.engine, build.client_optimizer)
+            restore_optimizer()
+        release_after_error(build.engine, weights)
+        raise
+
+
+def _way_back(build: Build) -> Weights:
+    """The mode that returns the weights to where they are now."""
+    params = list(build.model.parameters())
+    if any(map(partitions.is_partitioned, params)):
+        return "auto"
+    return "cpu" if all(param.device == HOST for param in params) else "device"
+
+
+def _snapshot(optimizer: Any) -> Callable[[], None] | None:
+    """DeepSpeed rewrites the user's optimizer early on. Returns what undoes that."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return None
+    groups = [(group, list(group["params"])) for group in optimizer.param_groups]
+    known = set(map(id, optimizer.state))
+
+    def restore() -> None:
+        optimizer.param_groups[:] = [group for group, _ in groups]
+        for group, params in groups:
+            group["params"] = params
+        for key in [key for key in optimizer.state if id(key) not in known]:
+            del optimizer.state[key]
+
+    return restore

@@ -126,12 +126,12 @@ def test_mixture_of_experts(ranks, ep_size):
 
     model, trained = assert_released(train, note="expert parallelism" if ep_size > 1 else None)
 
-    assert model(inputs()).isfinite()
     assert all(
         vars(param).keys() == {"allreduce", "group_name"} for param in model.experts.deepspeed_moe.experts.parameters()
     )
     if ep_size == 1:
         assert_weights(copy.deepcopy(model), trained)
+    assert model(inputs()).isfinite()
     engine, *_ = train(model)
     expected = masters(model)
     engine.destroy(full=True, master=True)
@@ -295,7 +295,7 @@ def test_deepspeeds_own_pinned_allocator(ranks, mode, master):
 
 def zenflow(stage, overlap):
     options = {"topk_ratio": 0.2, "select_strategy": "step", "select_interval": 2, "update_interval": 2}
-    zero = {"zenflow": {**options, "overlap_step": overlap, "full_warm_up_rounds": 0}}
+    zero = {"zenflow": {**options, "overlap_step": overlap, "full_warm_up_rounds": 0}, "reduce_bucket_size": 10**7}
     return Setup(stage, offload="optimizer", optimizer="native", zero=zero)
 
 
@@ -380,10 +380,12 @@ def test_monitor_writers_are_closed(ranks, tmp_path):
 @one_and_two_ranks
 def test_a_pending_checkpoint_is_finished(ranks, tmp_path):
     need_module("deepspeed.runtime.checkpoint_engine.decoupled_checkpoint_engine")
+    os.environ.update(CROSS_SIZE="1", CROSS_RANK="0", LOCAL_SIZE=str(ranks))  # As DeepSpeed's launcher sets them.
     writer = {"type": "python", "decoupled": True, "data_parallel": "replica"}
     run = Setup(2, extra={"checkpoint": {"writer": writer}}).trained()
     trained, writer_process = weights(run.model), run.engine.checkpoint_engine.ckpt_process.pid
-    run.engine.save_checkpoint(tmp_path, tag="last")
+    with torch.no_grad():  # Or DeepSpeed cannot send the state to its writer.
+        run.engine.save_checkpoint(tmp_path, tag="last")
     assert not (tmp_path / "latest").exists()
 
     deepspeed_clean.release(run.engine, weights="discard")

@@ -1,5 +1,7 @@
 """NVMe offload, for real: libaio on a temporary folder."""
 
+import gc
+
 import deepspeed
 import pytest
 from deepspeed.ops.op_builder import AsyncIOBuilder
@@ -52,9 +54,10 @@ def test_weights_come_off_the_disk_and_only_this_engines_files_go(ranks, tmp_pat
     for path in foreign:
         path.touch()
 
-    deepspeed_clean.release(run.engine, master=master)
+    report = deepspeed_clean.release(run.engine, master=master)
 
-    assert left_beyond(start, expected.values(), expected.values()) <= 2
+    left = left_beyond(start, expected.values(), expected.values())
+    assert left <= 2, report
     assert_weights(model, expected)
     state.assert_same(before, state.of_model(model))
     assert files(folder) == foreign
@@ -101,3 +104,12 @@ def test_an_edit_in_an_open_block(ranks, tmp_path):
         deepspeed_clean.release(run.engine)
     expected["layers.0.weight"].fill_(2)
     assert_weights(run.model, expected)
+
+
+def test_a_dropped_engine_gives_its_locked_buffers_back(ranks, tmp_path):
+    deepspeed_clean.patch()
+    setup = on_nvme(tmp_path)
+    start = warm_up(setup)
+    setup.trained(**ON_DISK)
+    gc.collect()
+    assert left_beyond(start) <= 2

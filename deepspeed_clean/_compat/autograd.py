@@ -30,11 +30,17 @@ def is_mid_step(engine: Any) -> bool:
     return bool(getattr(vars(engine).get("tput_timer"), "started", False))
 
 
+def _node_of(tensor: torch.Tensor) -> Any:
+    # Merely asking raises for a view that was made under `no_grad` and whose base has changed since.
+    with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunctionSubclass():
+        return tensor.grad_fn
+    return None
+
+
 def nodes_after(params: Collection[torch.Tensor]) -> list[Any]:
     """The nodes, in any graph that Python can reach, that depend on these parameters. Searches the heap."""
     ids = set(map(id, params))
-    with torch._C.DisableTorchFunctionSubclass():
-        queue = list(dict.fromkeys(t.grad_fn for t in census.instances(torch.Tensor) if t.grad_fn is not None))
+    queue = list(dict.fromkeys(filter(None, map(_node_of, census.instances(torch.Tensor)))))
     users: dict[Any, list[Any]] = {node: [] for node in queue}
     for node in queue:
         for source, _ in node.next_functions:
@@ -77,13 +83,24 @@ def empty_node(node: Any) -> None:
         vars(node).clear()
 
 
+def _is_computed(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and _node_of(value) is not None
+
+
 def stored_outputs(module: nn.Module) -> list[torch.Tensor]:
-    return [value for value in vars(module).values() if isinstance(value, torch.Tensor) and value.grad_fn is not None]
+    return list(filter(_is_computed, vars(module).values()))
 
 
 def unhook_output(tensor: torch.Tensor) -> None:
     for manager in vars(tensor).pop(_OUTPUT_HOOKS, ()):
         manager.remove_hooks()
+
+
+def detach_auxiliary_losses(module: nn.Module) -> None:
+    """DeepSpeed's expert layers keep their last loss, whose graph would stop the model from being copied."""
+    if closures.is_deepspeeds(type(module)):
+        state = vars(module)
+        state.update({name: value.detach() for name, value in state.items() if _is_computed(value)})
 
 
 def _weakly(function: Callable[..., Any]) -> Callable[..., Any]:

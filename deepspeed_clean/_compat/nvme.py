@@ -1,12 +1,13 @@
 """Shards and master weights that ZeRO-3 keeps on disk, and the files that they are in.
 
-The files hold raw tensor data. They are read directly: the swappers' buffers may all be taken after a failure, and
-are freed with the swapper even while tensors view them.
+The files hold raw tensor data. They are read directly: after a failure the swappers' buffers may all be taken.
 """
 
 import contextlib
+import ctypes
 import re
 import tempfile
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from deepspeed.runtime.swap_tensor.partitioned_param_swapper import (
 from . import census, engines
 
 ParameterSwapper = AsyncPartitionedParameterSwapper
+
+_FINALIZER = "_deepspeed_clean_finalizer"
 
 
 def read_file(path: str | Path, dtype: torch.dtype, start: int, numel: int) -> torch.Tensor:
@@ -41,8 +44,8 @@ def is_on_disk(param: Any) -> bool:
 
 def read_shard(param: Any) -> torch.Tensor:
     stored, swapper = param.ds_tensor, param.nvme_swapper
-    swapper.synchronize_writes()
-    if param.ds_id not in swapper.id_to_path:  # It was never written.
+    finish_transfers([param])
+    if stored.status == PartitionedParamStatus.AVAILABLE:  # A step updates only the buffer then, not the file.
         in_buffer: torch.Tensor = stored.data.clone()
         return in_buffer
     return read_file(swapper.id_to_path[param.ds_id], swapper.dtype, 0, stored.ds_numel)
@@ -54,10 +57,31 @@ def mark_in_memory(param: Any) -> None:
         param.ds_tensor.status, param.ds_tensor.final_location = PartitionedParamStatus.AVAILABLE, None
 
 
+def _swappers(params: Iterable[torch.Tensor]) -> list[Any]:
+    return list(dict.fromkeys(filter(None, map(swapper_of, params))))
+
+
 def finish_transfers(params: Iterable[torch.Tensor]) -> None:
-    for swapper in dict.fromkeys(filter(None, map(swapper_of, params))):
+    for swapper in _swappers(params):
         swapper.synchronize_reads()
         swapper.synchronize_writes()
+
+
+def free_buffers_when_unused(params: Iterable[torch.Tensor]) -> None:
+    """A swapper's page-locked buffers come from an allocator that never frees. Have each go with its last view."""
+    for swapper in _swappers(params):
+        handle = swapper.aio_read_handle
+        for buffer in (swapper.buffers, swapper.partitioned_swap_buffer):
+            if buffer is None or not hasattr(handle, "is_pinned") or not handle.is_pinned(buffer):
+                continue
+            storage = buffer.untyped_storage()
+            if _FINALIZER not in vars(storage):
+                vars(storage)[_FINALIZER] = finalizer = weakref.finalize(storage, _unlock, handle, storage.data_ptr())
+                finalizer.atexit = False
+
+
+def _unlock(handle: Any, address: int) -> None:
+    handle.free_cpu_locked_tensor(torch.frombuffer(ctypes.c_char.from_address(address), dtype=torch.uint8))
 
 
 def parameter_file(param: Any) -> Path | None:

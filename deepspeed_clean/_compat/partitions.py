@@ -138,6 +138,15 @@ def replace_shard(param: Any, values: torch.Tensor) -> None:
     param.data = param.data.new_empty(0, dtype=values.dtype)
 
 
+def cut_from_base(param: Any) -> None:
+    """A shard that began as a view keeps its base alive, whatever has been assigned to its `data` since."""
+    old = shard(param)
+    if old._base is not None:
+        fresh = old.data
+        vars(fresh).update({name: value for name, value in vars(old).items() if not name.startswith("ds_pin")})
+        param.ds_tensor = fresh
+
+
 def adapt_shards(params: Sequence[Any], config: Any) -> None:
     """Give resting shards the dtype and device that an engine with this configuration takes for granted."""
     offload = config.zero_config.offload_param

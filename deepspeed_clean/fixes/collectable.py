@@ -7,7 +7,7 @@ from typing import Any
 
 from deepspeed.runtime import engine as engine_module
 
-from .._compat import autograd, census, process
+from .._compat import autograd, census, engines, nvme, process
 from .construction import Build, observe
 from .wrapping import wrap
 
@@ -34,6 +34,7 @@ def _around_construction(build: Build) -> Iterator[None]:
 def _loosen(engine: Any) -> None:
     autograd.weaken_gradient_hooks(engine)
     autograd.detach_from_parameters(engine)
+    nvme.free_buffers_when_unused(engines.parameters_of(engine))
     process.weaken_debug_names()
 
 

@@ -18,6 +18,8 @@ def release_activations(target: Target) -> None:
     outputs = [tensor for module in target.modules for tensor in autograd.stored_outputs(module)]
     for tensor in outputs:
         autograd.unhook_output(tensor)
+    for module in target.modules:
+        autograd.detach_auxiliary_losses(module)
     mid_step = bool(errors or outputs) or any(facts.mid_step for facts in target.engines)
     if target.engines and autograd.may_have_open_graph(target.params, mid_step=mid_step):
         for node in autograd.nodes_after(target.params):

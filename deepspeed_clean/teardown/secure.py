@@ -29,6 +29,7 @@ def _secure_locally(target: Target, plan: Plan) -> None:
         features.finish_updates(facts.engine)
     _finish_prefetches(target, plan)
     nvme.finish_transfers(target.params)
+    nvme.free_buffers_when_unused(target.params)
     _mark_transposed(target)
     accelerator.synchronize()
     _repartition(target, plan)

@@ -116,7 +116,7 @@ def _find(thing: nn.Module) -> Target:
         chosen = [EngineFacts.of(thing)]
         model = chosen[0].model
     else:
-        model = thing
+        model = _outermost(thing, existing)
         inside = {id(module) for module in _modules_in(model)}
         on_model = [engine for engine in existing if id(_model_awaiting_teardown(engine)) in inside]
         chosen = [EngineFacts.of(engine) for engine in sorted(on_model, key=engines.is_running)]
@@ -125,7 +125,7 @@ def _find(thing: nn.Module) -> Target:
     ]
     claimed = {id(each) for engine in others for each in _claims(engine)}
     all_modules = _modules_in(model)
-    all_params = dict.fromkeys(param for module in all_modules for param in module.parameters(recurse=False))
+    all_params = dict.fromkeys(_parameters_in(model))
     outside = [param for facts in chosen for param in facts.params if param not in all_params]
     all_params.update(dict.fromkeys(outside))
     if any(map(partitions.is_partitioned, outside)):  # Layers that were taken out of the model.
@@ -147,6 +147,15 @@ def _find(thing: nn.Module) -> Target:
     )
 
 
+def _outermost(model: nn.Module, existing: list[Any]) -> nn.Module:
+    """The model itself, or the wrapper around it, such as `torch.compile`'s, that an engine was given."""
+    params = set(_parameters_in(model))
+    for outer in map(_model_awaiting_teardown, existing):
+        if outer is not None and model in _modules_in(outer) and params.issuperset(_parameters_in(outer)):
+            model = outer
+    return model
+
+
 def _modules_in(model: nn.Module) -> list[nn.Module]:
     """Like `model.modules()`, but it passes through engines, destroyed ones too, to their models."""
     found: dict[nn.Module, None] = {}
@@ -160,6 +169,10 @@ def _modules_in(model: nn.Module) -> list[nn.Module]:
             found[module] = None
             stack += reversed(list(module.children()))
     return list(found)
+
+
+def _parameters_in(model: nn.Module) -> list[nn.Parameter]:
+    return [param for module in _modules_in(model) for param in module.parameters(recurse=False)]
 
 
 def _model_awaiting_teardown(engine: Any) -> nn.Module | None:

@@ -60,6 +60,8 @@ def _widen(tensors: list[torch.Tensor]) -> None:
 
 def _keep_shards(target: Target, plan: Plan) -> None:
     partitioned = target.partitioned
+    for param in partitioned:
+        partitions.cut_from_base(param)
     if plan.master:
         recover.update_masters(partitioned)
         for param in filter(fit.is_16_bit, partitioned):

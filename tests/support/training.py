@@ -88,7 +88,7 @@ class Setup:
             "zero_force_ds_cpu_optimizer": False,
         }
         if self.optimizer in ("configured", "native"):
-            params = {"lr": 0.01, "torch_adam": self.optimizer == "configured"}
+            params = {"lr": 0.01} | ({"torch_adam": True} if self.optimizer == "configured" else {})
             config["optimizer"] = {"type": "AdamW", "params": params}
             config["scheduler"] = {"type": "WarmupLR", "params": {"warmup_min_lr": 0.005, "warmup_max_lr": 0.01}}
         return config | self.extra

@@ -100,8 +100,9 @@ def test_the_traceback_that_a_notebook_keeps(ranks, setup):
 def test_half_an_accumulation(ranks, setup):
     setup = Setup(setup.stage, offload=setup.offload, extra={"gradient_accumulation_steps": 4})
     start = warm_up(setup)
-    run = setup.trained(steps=6, **LARGE)
+    run = setup.trained(steps=4, **LARGE)
     trained = weights(run.model)
+    run.train(2)
     run.loss = run.engine(batch(size=BIG_BATCH))
 
     deepspeed_clean.release(run.engine)

@@ -105,6 +105,7 @@ def failing_at(moment, seen):
         yield
     finally:
         sys.settrace(None)
+        torch.set_grad_enabled(True)  # An error planted at the end of a `no_grad` block skips its exit.
 
 
 @over(Setup(2), Setup(3))

@@ -8,6 +8,7 @@ from deepspeed.runtime.zero.partition_parameters import GatheredParameters, Zero
 import deepspeed_clean
 
 from support import state
+from support.features import need_module
 from support.setups import one_and_two_ranks, over, two_ranks
 from support.training import Setup, assert_weights, batch, masters, weights
 
@@ -105,6 +106,7 @@ def test_an_edit_to_a_persistent_parameter_is_kept(ranks):
 
 @two_ranks
 def test_a_copy_that_was_gathered_in_lower_precision_is_not_written_back(ranks):
+    need_module("deepspeed.runtime.torch_autocast")
     autocast = {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
     run = Setup(3, "fp32", extra=autocast).trained(steps=3)
     expected = masters(run.model)

@@ -5,15 +5,14 @@ import torch
 
 import deepspeed_clean
 
-from support import measure
+from support import gpu
+from support.gpu import LARGE
 from support.measure import MIB
 from support.setups import over
 from support.training import Setup, assert_weights, batch, device, weights
 
 pytestmark = pytest.mark.gpu
 
-# 520 MiB in 16 bits. PyTorch's allocator by itself packs tensors of this size, 8 MiB, badly.
-LARGE = {"width": 2048, "depth": 64}
 SETUPS = [
     Setup(0),
     Setup(0, "fp32"),
@@ -28,39 +27,14 @@ SETUPS = [
 ]
 
 
-def on_device(model):
-    tensors = [getattr(param, "ds_tensor", param) for param in model.parameters()]
-    return measure.size_of(tensor for tensor in (*tensors, *model.buffers()) if tensor.is_cuda)
-
-
 def assert_everything_is_returned(setup, mode, master=False):
-    deepspeed_clean.release(setup.trained(width=2048, depth=2).engine, weights=mode, master=master)
-    measure.settled()
-    rss, pinned = measure.trimmed_rss(), measure.pinned()
-    run = setup.trained(**LARGE)
-    layer = 2048 * 2049 * setup.dtype.itemsize
-    torch.cuda.synchronize()
-    level = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-
-    report = deepspeed_clean.release(run.engine, weights=mode, master=master)
-
-    kept = on_device(run.model)
-    on_host = measure.size_of(getattr(p, "ds_tensor", p) for p in run.model.parameters()) - kept
-    figures = {
-        "allocated": torch.cuda.memory_allocated() - kept,
-        "reserved": torch.cuda.memory_reserved() - kept,
-        "pinned": measure.pinned() - pinned,
-        "rss": measure.rss() - rss - max(on_host, 0),
-        "peak": torch.cuda.max_memory_allocated() - level,
-    }
-    print(report, {name: round(value / MIB, 2) for name, value in figures.items()})
-    assert figures["allocated"] <= 2 * MIB
-    assert figures["reserved"] <= 0.1 * kept + 32 * MIB
-    assert figures["pinned"] <= 0
-    assert figures["rss"] <= 50 * MIB
+    left = gpu.after(setup, lambda run: deepspeed_clean.release(run.engine, weights=mode, master=master))
+    assert left.allocated <= left.device_weights + 2 * MIB, left
+    assert left.reserved <= 1.1 * left.device_weights + 32 * MIB, left
+    assert left.pinned <= 0, left
+    assert left.rss <= left.host_weights + 50 * MIB, left
     must_gather = mode == "device" and (setup.stage == 3 or master)
-    assert must_gather or figures["peak"] <= layer
+    assert must_gather or left.peak <= LARGE["width"] ** 2 * setup.dtype.itemsize, left
 
 
 @pytest.mark.parametrize("mode", ["device", "cpu"])

@@ -42,14 +42,15 @@ def test_the_master_weights_come_back_exactly(ranks, setup, mode):
 @over(Setup(0), Setup(0, "fp16"), pytest.param(Setup(0, "fp16", optimizer="native"), marks=pytest.mark.gpu))
 def test_stage_0_has_master_weights_too(ranks, setup):
     run = setup.trained()
-    trained = [param for group in run.optimizer.fp16_groups for param in group]
+    groups = getattr(run.optimizer, "fp16_groups", None) or run.optimizer.bf16_groups
+    trained = [param for group in groups for param in group]
     stepped = [param for group in run.optimizer.optimizer.param_groups for param in group["params"]]
     expected = torch.cat([param.detach().flatten() for param in stepped])
 
     deepspeed_clean.release(run.engine, master=True)
 
     found = [param.detach().flatten() for param in trained]
-    assert torch.equal(torch.cat(found), expected)
+    assert torch.equal(torch.cat(found), expected[: sum(map(len, found))])  # Any more is padding.
 
 
 @one_and_two_ranks

@@ -80,7 +80,7 @@ def empty_node(node: Any) -> None:
         with contextlib.suppress(RuntimeError):  # Freed, undefined, or packed by hooks such as checkpointing's.
             saved.register_hooks(lambda _: None, _refuse)
     if closures.is_deepspeeds(getattr(node, "_forward_cls", None)):  # They keep modules and inputs as attributes.
-        vars(node).clear()
+        vars(node).update({name: _refuse if callable(value) else None for name, value in vars(node).items()})
 
 
 def _is_computed(value: Any) -> bool:

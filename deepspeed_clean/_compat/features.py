@@ -24,7 +24,13 @@ _ZENFLOW = (
     "complete_numel",
     "group_id",
 )
-_TENSOR_PARALLEL = ("gather_params", "_tp_partition", "tensor_model_parallel", "ds_is_replaced_module")
+_TENSOR_PARALLEL = (
+    "gather_params",
+    "_tp_partition",
+    "tensor_model_parallel",
+    "ds_is_replaced_module",
+    "ds_autotp_universal_checkpoint_meta",
+)
 
 
 def parameter_attributes(engine: Any) -> set[str]:

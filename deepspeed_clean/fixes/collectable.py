@@ -7,7 +7,7 @@ from typing import Any
 
 from deepspeed.runtime import engine as engine_module
 
-from .._compat import autograd, census, engines, nvme, process
+from .._compat import autograd, census, coordinator, engines, nvme, process
 from .construction import Build, observe
 from .wrapping import wrap
 
@@ -17,6 +17,11 @@ _REGISTER = "register_output_backward_hooks"
 def apply(undo: ExitStack) -> None:
     for engine in census.running():
         _loosen(engine)
+        for part in engines.parts_of(engine).values():
+            if isinstance(part, coordinator.Coordinator):
+                coordinator.give_own_cache(part)
+    coordinator.clear_shared_cache()
+    wrap(undo, coordinator.Coordinator, "__init__", _construct_coordinator)
     observe(undo, _around_construction)
     if hasattr(engine_module, _REGISTER):
         wrap(undo, engine_module, _REGISTER, _register_weakly)
@@ -36,6 +41,11 @@ def _loosen(engine: Any) -> None:
     autograd.detach_from_parameters(engine)
     nvme.free_buffers_when_unused(engines.parameters_of(engine))
     process.weaken_debug_names()
+
+
+def _construct_coordinator(original: Callable[..., None], instance: Any, *args: Any, **kwargs: Any) -> None:
+    original(instance, *args, **kwargs)
+    coordinator.give_own_cache(instance)
 
 
 def _register_weakly(original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:

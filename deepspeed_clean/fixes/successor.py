@@ -42,6 +42,8 @@ def _retire(older: Any, build: Build) -> None:
             handle.remove()
     modules.remove_unhandled_hooks(build.model, set(map(id, parts)))
     module_stack.remove_root(engines.offload_of(older))
+    for param in engines.parameters_stepped(older):
+        param.grad = None
     engines.retire(older, _refuse)
     warnings.warn(
         "This model already had a DeepSpeed engine, which the new one replaces. The old engine keeps its optimizer "

@@ -6,6 +6,7 @@ from torch import nn
 
 from .._compat import (
     census,
+    coordinator,
     engines,
     features,
     module_stack,
@@ -120,6 +121,7 @@ def restore_process(target: Target) -> None:
     """Process-wide state goes with the last engine that uses it."""
     module_stack.remove(target.modules)
     process.forget_debug_names()
+    coordinator.clear_shared_cache()
     if target.engines and not target.others:
         process.free_checkpointing_buffers()
         parallel.clear_expert_samplers()

@@ -40,14 +40,15 @@ def run(function, *args, ranks=1, **kwargs):
             process.start()
             sender.close()
         try:
-            results = _collect([receiver for receiver, _ in pipes])
+            return _collect([receiver for receiver, _ in pipes])
+        except BaseException:
+            for log in sorted(Path(folder).glob("*.log")):
+                print(f"--- rank {log.stem} ---\n{log.read_text(errors='replace')}")
+            raise
         finally:
-            for rank, process in enumerate(processes):
+            for process in processes:
                 process.kill()
                 process.join()
-                log = Path(folder, f"{rank}.log")
-                print(f"--- rank {rank} ---\n{log.read_text(errors='replace') if log.exists() else ''}")
-    return results
 
 
 def _collect(receivers):

@@ -1,0 +1,66 @@
+"""How much a process grows with each engine: after full teardown, and with no `destroy()` at all.
+
+Growth is in live bytes (heap, device and pinned) after a collection. Each row has a process of its own.
+"""
+
+import argparse
+import os
+import runpy
+from pathlib import Path
+
+import deepspeed_clean
+from deepspeed_clean.reports import format_table
+
+from support import measure, ranks
+from support.training import Setup
+
+SWEEP = Path(__file__).parents[1] / "examples" / "sweep_without_destroy.py"
+
+
+def kib_per_engine(cycle, engines):
+    cycle()
+    start = measure.settled()
+    for _ in range(engines):
+        cycle()
+    return f"{(measure.settled() - start) / engines / 1024:,.1f}"
+
+
+def torn_down(stage):
+    deepspeed_clean.patch()
+
+    def cycle():
+        Setup(stage).trained(steps=1).engine.destroy(full=True)
+
+    return [kib_per_engine(cycle, engines) for engines in (20, 100, 100)]
+
+
+def dropped(stage, patched, size, engines):
+    if patched:
+        deepspeed_clean.patch()
+    sweep = runpy.run_path(str(SWEEP))
+    template = sweep["build_model"](size)
+    return kib_per_engine(lambda: sweep["trial"](template, stage), engines)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("loop", choices=("teardown", "dropped"))
+    parser.add_argument("--size", choices=("small", "gpt2-xl"), default="small", help="of the dropped engines")
+    parser.add_argument("--engines", type=int, default=10, help="how many are dropped with the patch")
+    arguments = parser.parse_args()
+
+    if arguments.loop == "teardown":
+        rows = [("KiB per engine", "first 20", "next 100", "next 100")]
+        rows += [(f"ZeRO-{stage}", *ranks.run(torn_down, stage)[0]) for stage in (2, 3)]
+    else:
+        rows = [("KiB per engine", "stock", "patched")]
+        for stage in (1, 2, 3):
+            # At the large size a second leaked engine might not fit in memory.
+            stock = ranks.run(dropped, stage, False, "small", 3) if arguments.size == "small" else ["-"]
+            rows.append((f"ZeRO-{stage}", *stock, *ranks.run(dropped, stage, True, arguments.size, arguments.engines)))
+    print(f"TORCH_FR_BUFFER_SIZE={os.environ.get('TORCH_FR_BUFFER_SIZE', 'default')}")
+    print(format_table(rows))
+
+
+if __name__ == "__main__":
+    main()

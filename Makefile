@@ -2,13 +2,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+OLDER_RELEASES ?= 0.15.4 0.16.9 0.18.9
+CORE_TESTS := tests/test_memory.py tests/test_plain_model.py tests/test_gathered.py tests/test_no_destroy.py \
+	-k "not (native or fp16 or client or hundred)"
+
+.PHONY: demo test test-releases lint
 
 demo: .venv/runtime
 	$(BIN)/deepspeed-clean check
 
 test: .venv/dev
 	$(BIN)/pytest -q -n auto
+
+test-releases: .venv/dev $(OLDER_RELEASES:%=.releases/%/deepspeed)
+	for release in $(OLDER_RELEASES); do \
+		echo "DeepSpeed $$release"; \
+		PYTHONPATH=$(CURDIR)/.releases/$$release $(BIN)/pytest -q -n auto $(CORE_TESTS) || exit; \
+	done
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -23,3 +33,6 @@ lint: .venv/dev
 .venv/dev: .venv/runtime requirements-dev.txt
 	$(BIN)/pip install -q -r requirements-dev.txt
 	touch $@
+
+.releases/%/deepspeed: | .venv/dev
+	$(BIN)/pip install -q --no-deps --target .releases/$* deepspeed==$*

@@ -402,3 +402,23 @@ def test_the_collector_is_switched_on_again(ranks):
     assert not gc.isenabled()
     deepspeed_clean.release(run.engine)
     assert gc.isenabled()
+
+
+@pytest.mark.gpu
+def test_reflow(ranks):
+    setup = Setup(3, offload="optimizer", optimizer="native", zero={"reflow": {}})
+    cores, model = os.sched_getaffinity(0), Blocks()
+    before = state.of_model(model)
+    twin = train_module(Blocks(), setup.config(), inputs())[0]
+    with torch.no_grad():
+        twin(inputs())  # It waits for the updates that are under way.
+    expected = weights(twin.module)
+    deepspeed_clean.release(twin)
+    engine, *_ = train_module(model, setup.config(), inputs())
+
+    report = deepspeed_clean.release(engine)
+
+    assert report.survivors == ()
+    assert_weights(model, expected)
+    assert os.sched_getaffinity(0) == cores
+    state.assert_same(before, state.of_model(model))

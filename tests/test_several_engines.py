@@ -125,3 +125,26 @@ def test_engines_on_different_parameters_of_one_model_both_stay(ranks, setup):
 
     assert all("destroyed" in repr(engine) for engine in engines)
     assert_weights(model, trained)
+
+
+def test_a_zero2_engine_has_no_claim_on_weights_that_zero3_took(ranks):
+    old = Setup(2).trained()
+    trained = weights(old.model)
+    new = Setup(3).start(old.model)
+
+    deepspeed_clean.release(new.engine)
+
+    assert_weights(new.model, trained)
+
+
+@over(Setup(2), Setup(3))
+def test_a_second_initialize_that_fails_leaves_the_first_engine_training(ranks, setup):
+    deepspeed_clean.patch()
+    expected = setup.start().train(4)
+    run = setup.trained()
+    config = {key: value for key, value in setup.config().items() if key != "scheduler"}
+
+    with pytest.raises(ZeroDivisionError):
+        deepspeed.initialize(model=run.model, config=config, lr_scheduler=lambda _: 1 / 0)
+
+    assert run.train(2) == expected[2:]

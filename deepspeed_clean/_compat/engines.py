@@ -124,8 +124,12 @@ def is_running(engine: Any) -> bool:
     """Whether the engine is still in use: built, and not destroyed in either way."""
     if vars(engine).get("_destroyed") or model_of(engine) is None:
         return False
+    wrapper = wrapper_of(engine)
+    firsts = [group[0] for name in _TRAINED_GROUPS for group in wrapper.get(name, ()) if group]
+    if stage_of(engine) < 3 and any("ds_tensor" in vars(param) for param in firsts):
+        return False  # A later ZeRO-3 engine has taken its parameters.
     # Older releases do not record a plain destroy(), but it shows in their hooks.
-    gradient_hooks = wrapper_of(engine).get("_grad_acc_hooks")
+    gradient_hooks = wrapper.get("_grad_acc_hooks")
     return not gradient_hooks or pytorch.is_registered(gradient_hooks[0])
 
 

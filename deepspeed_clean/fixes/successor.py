@@ -16,11 +16,12 @@ def apply(undo: ExitStack) -> None:
 
 @contextmanager
 def _around_construction(build: Build) -> Iterator[None]:
+    predecessors = [engine for engine in census.running() if engines.model_of(engine) is build.model]
     yield
     if build.config is None:  # An inference engine adds no hooks.
         return
-    for older in census.running():
-        if older is not build.engine and engines.model_of(older) is build.model and _collide(older, build.engine):
+    for older in predecessors:
+        if older is not build.engine and _collide(older, build.engine):
             _retire(older, build)
     if (offload := engines.offload_of(build.engine)) is not None:
         running = [engines.offload_of(engine) for engine in census.running()]

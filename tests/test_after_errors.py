@@ -14,7 +14,7 @@ import deepspeed_clean
 from support import measure, state
 from support.leaks import LARGE, left_beyond, warm_up
 from support.setups import STAGES, one_and_two_ranks, over
-from support.training import Setup, assert_weights, batch, step, weights
+from support.training import Setup, assert_weights, batch, finish_gathers, step, weights
 
 BIG_BATCH = 1024  # Its activations are several times the limit.
 PREFETCHING = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 5000}
@@ -132,8 +132,22 @@ def test_a_module_that_stores_its_own_output(ranks, setup):
     assert (measure.settled() - start) / measure.MIB <= 2
 
 
-def test_another_models_graph_is_left_alone(ranks):
+@over(Setup(2), Setup(3))
+def test_a_view_of_an_output_that_was_never_backpropagated(ranks, setup):
+    start = warm_up(setup)
+    run = setup.trained(**LARGE)
+    view = run.engine(batch(size=BIG_BATCH))[None]
+
+    deepspeed_clean.release(run.engine)
+
+    assert left_beyond(start, run.model.parameters()) <= 2
+    with pytest.raises(deepspeed_clean.DestroyedError):
+        view.backward()
+
+
+def test_graphs_that_are_not_the_engines_are_left_alone(ranks):
     run = Setup(2).trained()
+    anchor = run.model.gain.clone().exp()
     other = torch.ones(3, requires_grad=True)
     exponential = other.exp()
     joint = run.engine(batch()) + exponential.sum()
@@ -143,6 +157,8 @@ def test_another_models_graph_is_left_alone(ranks):
     exponential.sum().backward()
     assert torch.equal(other.grad, exponential.detach())
     assert joint.isfinite()
+    anchor.backward()
+    assert run.model.gain.grad == anchor
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
@@ -189,6 +205,7 @@ def test_a_block_with_a_prefetch_in_flight(ranks):
     assert ZeroParamStatus.INFLIGHT in {param.ds_status for param in params}
 
     with GatheredParameters(params):
+        finish_gathers()
         assert_weights(model, trained)
 
     assert {param.ds_status for param in params} == {ZeroParamStatus.NOT_AVAILABLE}

@@ -6,11 +6,12 @@ import torch.distributed as dist
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters, ZeroParamStatus
 
 import deepspeed_clean
+from deepspeed_clean._compat import partitions
 
 from support import state
 from support.features import need_module
 from support.setups import one_and_two_ranks, over, two_ranks
-from support.training import Setup, assert_weights, batch, masters, weights
+from support.training import Setup, assert_weights, batch, finish_gathers, masters, weights
 
 
 @one_and_two_ranks
@@ -26,6 +27,7 @@ def test_edits_in_an_open_block_reach_every_rank(ranks, setup, mode, master):
     editor = ranks - 1
 
     with GatheredParameters(list(edited.values()), modifier_rank=editor):
+        finish_gathers()
         for name, param in edited.items():
             param.data.fill_(3 if dist.get_rank() == editor else -1)
             expected[name].fill_(3)
@@ -43,7 +45,7 @@ def test_two_open_blocks_and_a_closed_one_that_was_kept(ranks):
     first, second = (layer.weight for layer in run.model.layers[:2])
     closed = GatheredParameters([first, second], modifier_rank=0)
     with closed:
-        pass
+        finish_gathers()
 
     with GatheredParameters(first, modifier_rank=1), GatheredParameters(second, modifier_rank=0):
         for param in (first, second):
@@ -71,6 +73,7 @@ def test_a_block_over_two_models_goes_on_serving_the_other(ranks):
     params = [run.model.layers[0].weight for run in (gone, stays)]
 
     with GatheredParameters(params, modifier_rank=1):
+        finish_gathers()
         for param in params:
             param.data.fill_(dist.get_rank() + 1)
         deepspeed_clean.release(gone.engine)
@@ -92,6 +95,8 @@ def test_a_parameter_resized_in_a_block_is_refused(ranks):
 
 @one_and_two_ranks
 def test_an_edit_to_a_persistent_parameter_is_kept(ranks):
+    if ranks > 1 and partitions.waits_only_for_last_gather():
+        pytest.skip("this release's gathered copies cannot be trusted on gloo")
     run = Setup(3, offload="both").trained()
     expected = weights(run.model)
     run.engine(batch())

@@ -12,7 +12,7 @@ from support import measure
 from support.leaks import LARGE, warm_up
 from support.measure import MIB
 from support.setups import EVERY, STAGES, one_and_two_ranks, over
-from support.training import Setup, assert_weights, weights
+from support.training import Setup, assert_weights, batch, weights
 
 
 @one_and_two_ranks
@@ -79,11 +79,12 @@ def test_master_weights_replace_the_16_bit_ones(ranks, setup):
     assert measure.live() - start - kept <= 2 * MIB
 
 
+@pytest.mark.parametrize("other_output", [False, True])
 @over(*STAGES)
-def test_no_collection_is_needed_even_to_free_the_model(ranks, setup):
+def test_no_collection_is_needed_even_to_free_the_model(ranks, setup, other_output):
     deepspeed_clean.patch()
     run = setup.trained()
-    run.loss = None
+    run.kept = run.engine(batch()) * 2 if other_output else None
     gc.collect()
     gc.disable()
     collections = gc.get_stats()[2]["collections"]

@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 
+import deepspeed
 import pytest
 import torch
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
@@ -34,7 +35,7 @@ def growth_per_engine(setup, patched, engines):
 @over(*(Setup(stage, offload="optimizer") for stage in (1, 2, 3)))
 def test_the_loop_is_flat_only_with_the_patch(setup):
     (stock,), (patched,) = (runner.run(growth_per_engine, setup, *each) for each in ((False, 3), (True, 15)))
-    assert stock > 2
+    assert stock > 2 or (setup.stage < 3 and deepspeed.__version__.startswith("0.17"))  # That one frees these.
     assert patched < 0.15
 
 

@@ -117,7 +117,13 @@ def test_leaf_marks_and_external_parameters_stay_only_if_the_user_set_them(ranks
 
 
 @over(
-    Setup(2, extra={"optimizer": {"type": "Muon", "params": {"lr": 0.01, "torch_adam": True}}}),
+    Setup(
+        2,
+        extra={
+            "optimizer": {"type": "Muon", "params": {"lr": 0.01, "torch_adam": True}},
+            "zero_allow_untested_optimizer": True,
+        },
+    ),
     Setup(3, "fp32", extra={"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}),
     Setup(3, zero={"stage3_module_granularity_threshold": 10**6}),
 )

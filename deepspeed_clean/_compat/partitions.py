@@ -1,5 +1,7 @@
 """ZeRO-3 parameters: reading their shards, and bringing gathered ones to rest."""
 
+import functools
+import inspect
 from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
 from torch import nn
 
-from . import closures, engines, nvme
+from . import closures, engines, nvme, pytorch
 from .spread import Spread
 
 _TRANSPOSED = "_deepspeed_clean_transposed"
@@ -103,10 +105,24 @@ def finish_prefetch(param: Any, registries: Iterable[MutableMapping[Any, Any]]) 
 
 
 def gathers_exactly(param: Any) -> bool:
-    """False where gathering rounds (autocast's communication dtype, quantized weights), or the copy may be turned."""
+    """Whether a copy that DeepSpeed gathered by itself is as good as the shards, and so safe to write back."""
     rounded = vars(param).get("comm_dtype", param.dtype) != param.dtype
     quantized = is_quantized(param) or getattr(initializer(param), "quantized_weights", False)
-    return not (rounded or quantized or is_transposed(param))
+    return not (rounded or quantized or is_transposed(param) or _may_still_be_arriving(param))
+
+
+def _may_still_be_arriving(param: Any) -> bool:
+    group = group_of(param)
+    return group is not None and group.size() > 1 and pytorch.is_gloo(group) and waits_only_for_last_gather()
+
+
+@functools.cache
+def waits_only_for_last_gather() -> bool:
+    """Before 0.19 DeepSpeed counts on gathers to finish in order, which gloo does not promise."""
+    try:
+        return "launch_handles[-1].wait()" in inspect.getsource(Init._allgather_params_coalesced)
+    except (AttributeError, OSError):
+        return False
 
 
 def forget_users(param: Any) -> None:

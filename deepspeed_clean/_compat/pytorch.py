@@ -1,5 +1,6 @@
 """PyTorch's private functions and attributes."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -62,6 +63,12 @@ def shared_store(prefix: str) -> Any:
 
 def is_live_subgroup(group: Any) -> bool:
     return group is not dist.group.WORLD and group in dist.distributed_c10d._world.pg_map
+
+
+def is_gloo(group: dist.ProcessGroup | None) -> bool:
+    with contextlib.suppress(ValueError):  # The group has been destroyed.
+        return dist.get_backend(group) == "gloo"
+    return False
 
 
 def collectives_issued(group: dist.ProcessGroup) -> int | None:

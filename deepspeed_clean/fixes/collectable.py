@@ -7,7 +7,7 @@ from typing import Any
 
 from deepspeed.runtime import engine as engine_module
 
-from .._compat import autograd, census, coordinator, engines, nvme, process
+from .._compat import census, coordinator, engines, nvme, process, weak_hooks
 from .construction import Build, observe
 from .wrapping import wrap
 
@@ -37,8 +37,8 @@ def _around_construction(build: Build) -> Iterator[None]:
 
 
 def _loosen(engine: Any) -> None:
-    autograd.weaken_gradient_hooks(engine)
-    autograd.detach_from_parameters(engine)
+    weak_hooks.weaken_gradient_hooks(engine)
+    weak_hooks.detach_from_parameters(engine)
     nvme.free_buffers_when_unused(engines.parameters_of(engine))
     process.weaken_debug_names()
 
@@ -50,5 +50,5 @@ def _construct_coordinator(original: Callable[..., None], instance: Any, *args: 
 
 def _register_weakly(original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
     """Otherwise a loss keeps its engine alive, and does so for good if the model stores it."""
-    callbacks = {name: autograd.without_engine(callback) for name, callback in kwargs.items()}
-    return original(outputs, *map(autograd.without_engine, args), **callbacks)
+    callbacks = {name: weak_hooks.without_engine(callback) for name, callback in kwargs.items()}
+    return original(outputs, *map(weak_hooks.without_engine, args), **callbacks)

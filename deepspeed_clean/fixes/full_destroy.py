@@ -4,7 +4,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from .._compat import census, engines, module_stack, sharing
+from deepspeed.runtime.engine import DeepSpeedEngine
+
+from .._compat import autograd, census, engines, module_stack, sharing
 from ..errors import OptionError
 from ..reports import TeardownReport
 from ..teardown import release
@@ -16,6 +18,12 @@ _OPTIONS = ("weights", "master", "timeout")
 def apply(undo: ExitStack) -> None:
     for kind in census.ENGINE_CLASSES:
         wrap(undo, kind, "destroy", _destroy)
+    wrap(undo, DeepSpeedEngine, "backward", _backward)
+
+
+def _backward(original: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+    autograd.remember_loss(engine, loss)
+    return original(engine, loss, *args, **kwargs)
 
 
 def _destroy(

@@ -26,7 +26,7 @@ def broadcast(tensor: torch.Tensor, source: int, group: dist.ProcessGroup, timeo
 
 def _wire(group: dist.ProcessGroup | None) -> torch.device:
     """Where the backend wants its tensors."""
-    return accelerator.HOST if dist.get_backend(group) == "gloo" else accelerator.device()
+    return accelerator.HOST if pytorch.is_gloo(group) else accelerator.device()
 
 
 class Gatherer:

@@ -1,4 +1,4 @@
-"""Freeing the activations of a pass that will never finish. Tracebacks and output tensors both hold them."""
+"""Freeing autograd graphs. A finished one still holds every parameter; an unfinished one, its activations too."""
 
 import gc
 import sys
@@ -10,20 +10,20 @@ from .._compat import autograd
 from .target import Target
 
 
-def release_activations(target: Target) -> None:
-    errors = list(_errors_at_hand())
+def release_graphs(target: Target) -> None:
     own = {*target.part_ids, *map(id, target.modules)}
-    for error in errors:
+    for error in _errors_at_hand():
         _clear_frames(error, own)
-    outputs = [tensor for module in target.modules for tensor in autograd.stored_outputs(module)]
-    for tensor in outputs:
-        autograd.unhook_output(tensor)
-    for module in target.modules:
-        autograd.detach_auxiliary_losses(module)
-    mid_step = bool(errors or outputs) or any(facts.mid_step for facts in target.engines)
-    if target.engines and autograd.may_have_open_graph(target.params, mid_step=mid_step):
-        for node in autograd.nodes_after(target.params):
+    # The last loss is usually all that holds a graph, and knowing it saves a search of the heap.
+    for facts in target.engines:
+        if (loss := autograd.last_loss(facts.engine)) is not None:
+            autograd.cut_off(loss)
+    if target.engines and any(map(autograd.is_in_a_graph, target.params)):
+        tensors, nodes = autograd.computed_from(target.params)
+        for node in nodes:  # Views keep their graphs, so those are emptied too.
             autograd.empty_node(node)
+        for tensor in tensors:
+            autograd.cut_off(tensor)
 
 
 def _errors_at_hand() -> Iterator[BaseException]:

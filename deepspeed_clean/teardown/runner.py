@@ -76,7 +76,7 @@ def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list
         {
             "stop the engine": lambda: steps.stop_engines(target),
             "stop worker processes": lambda: steps.stop_workers(target),
-            "release activations": lambda: graphs.release_activations(target),
+            "release autograd graphs": lambda: graphs.release_graphs(target),
             "remove hooks": lambda: steps.remove_hooks(target),
             "leave shared layers": lambda: steps.leave_shared_layers(target),
             "clean modules": lambda: steps.clean_modules(target),

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .._compat import autograd, census, engines, features, modules, nvme, parallel, partitions, workers
+from .._compat import census, engines, features, modules, nvme, parallel, partitions, workers
 from ..errors import OptionError
 from . import tombstone
 
@@ -33,7 +33,6 @@ class EngineFacts:
     layout: dict[str, Any]
     workers: list[BaseProcess]
     swap_files: list[Path]
-    mid_step: bool
     stand_in: Any
 
     @classmethod
@@ -60,7 +59,6 @@ class EngineFacts:
             layout=parallel.layout_of(engine),
             workers=workers.of(engine),
             swap_files=nvme.optimizer_files(engine),
-            mid_step=autograd.is_mid_step(engine),
             stand_in=engines.stand_in(engine),
         )
 

@@ -145,6 +145,13 @@ class Run:
 def step(engine):
     with torch.no_grad():  # Without it, ZeRO-2 in DeepSpeed 0.18 fails on two CPU ranks.
         engine.step()
+    finish_gathers()
+
+
+def finish_gathers():
+    """Before 0.19 DeepSpeed waits only for the last of several gathers. Gloo's barrier waits for them all."""
+    if dist.get_world_size() > 1 and dist.get_backend() == "gloo":
+        dist.barrier()
 
 
 def batch(step=0, size=4, on=None):

@@ -12,11 +12,10 @@ from deepspeed.runtime.zero.partition_parameters import GatheredParameters, Zero
 import deepspeed_clean
 
 from support import measure, state
-from support.leaks import LARGE, left_beyond, warm_up
+from support.leaks import BIG_BATCH, LARGE, left_beyond, warm_up
 from support.setups import STAGES, one_and_two_ranks, over
 from support.training import Setup, assert_weights, batch, finish_gathers, step, weights
 
-BIG_BATCH = 1024  # Its activations are several times the limit.
 PREFETCHING = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 5000}
 
 
@@ -217,6 +216,9 @@ def test_a_block_with_a_prefetch_in_flight(ranks):
 @over(Setup(0), Setup(2), Setup(3), Setup(3, offload="both"))
 def test_a_real_out_of_memory_error_and_a_retry(ranks, setup):
     deepspeed_clean.patch()
+    warm = setup.trained(width=2048, depth=1)
+    warm.engine.backward(warm.engine(batch(size=20_000)))
+    warm.engine.destroy(full=True, weights="discard")
     start = warm_up(setup)
     torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.mem_get_info()[1])
     run = setup.trained(width=2048, depth=16)

@@ -179,6 +179,8 @@ def test_releasing_a_model_finds_its_engine(ranks, setup):
 
 def test_releasing_a_plain_model_leaves_it_alone(ranks):
     model = Net()
+    model(batch(on="cpu")).backward()
+    model.frozen.to(device())
     before, addresses = state.of_model(model), [param.data_ptr() for param in model.parameters()]
     deepspeed_clean.release(model)
     state.assert_same(before, state.of_model(model))

@@ -12,7 +12,7 @@ from deepspeed.runtime.pipe.module import PipelineModule
 from deepspeed.utils import groups
 from torch import nn
 
-from . import process, pytorch
+from . import closures, process, pytorch
 
 _TENSOR_PARALLEL_STATE = (
     "_TENSOR_MODEL_PARALLEL_GROUP",
@@ -25,22 +25,23 @@ _TENSOR_PARALLEL_STATE = (
 
 def splits(modules: Iterable[nn.Module], engine: Any = None) -> list[str]:
     """The kinds of parallelism that leave this rank with only a part of the model."""
-    found = set()
-    for module in modules:
-        state = vars(module)
-        if isinstance(module, PipelineModule) and module.num_stages > 1:
-            found.add("pipeline")
-        elif _is_deepspeeds_layer(module) and state.get("ep_size", 1) > 1:
-            found.add("expert")
-        elif _is_deepspeeds_layer(module) and state.get("mp_group") is not None and state["mp_group"].size() > 1:
-            found.add("tensor")
+    found = set(filter(None, map(_split_of, modules)))
     if engine is not None and "pipeline" not in found and vars(engine).get("mp_world_size", 1) > 1:
         found.add("tensor")
     return sorted(found)
 
 
-def _is_deepspeeds_layer(module: nn.Module) -> bool:
-    return any(kind.__module__.startswith("deepspeed.") for kind in type(module).__mro__)
+def _split_of(module: nn.Module) -> str | None:
+    if not any(map(closures.is_deepspeeds, type(module).__mro__)):
+        return None
+    state = vars(module)
+    if isinstance(module, PipelineModule) and module.num_stages > 1:
+        return "pipeline"
+    if state.get("ep_size", 1) > 1:
+        return "expert"
+    group = state.get("mp_group")
+    # `zero_shards` is OptimizedLinear's way of dividing its base weight.
+    return "tensor" if (group is not None and group.size() > 1) or state.get("zero_shards", 1) > 1 else None
 
 
 def _destroy(group: Any) -> None:

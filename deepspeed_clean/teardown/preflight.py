@@ -25,6 +25,7 @@ from .target import Target
 class Plan:
     placement: Placement
     destination: torch.device | None  # None: this rank keeps no whole weights.
+    stays: bool  # The model is plain already, and no place was asked for.
     master: bool
     masters: dict[nn.Parameter, Spread]
     blocks: list[Any]
@@ -47,7 +48,8 @@ def check(target: Target, options: Options, inventory: Inventory) -> Plan:
     groups = list({id(s.group): s.group for s in moved.values() if s.group is not None and s.ranks > 1}.values())
     writers = [rank for facts in target.engines for rank in features.checkpoint_ranks(facts.engine)]
     meeting = Meeting([*_ranks_in(groups), *writers], options.timeout)
-    destination = _destination(target, options, placement, meeting.rank)
+    destination = _destination(placement, meeting.rank)
+    stays = placement == "device" and options.weights != "device" and _is_plain(target)
     layout = [
         (partitions.number_of(param), source.shape, source.dtype, source.ranks, editors.get(id(param)))
         for param, source in moved.items()
@@ -62,7 +64,7 @@ def check(target: Target, options: Options, inventory: Inventory) -> Plan:
                 str(_ranks_in([group])) + group.group_name: pytorch.collectives_issued(group) for group in groups
             },
             "refusal": _refusal(target, placement, edited, meeting),
-            "demand": fit.demand(target, sources, destination, options.master, inventory),
+            "demand": fit.demand(target, sources, None if stays else destination, options.master, inventory),
         },
     )
     _check_agreement(messages)
@@ -81,7 +83,7 @@ def check(target: Target, options: Options, inventory: Inventory) -> Plan:
             f"weights={options.weights!r} does not fit: {shortage}. Nothing was changed. "
             "Free some memory, or pass another mode; weights='sharded' needs none."
         )
-    return Plan(placement, destination, options.master, found_masters, open_blocks, editors, meeting, notes)
+    return Plan(placement, destination, stays, options.master, found_masters, open_blocks, editors, meeting, notes)
 
 
 def _placement(target: Target, options: Options) -> Placement:
@@ -97,11 +99,13 @@ def _placement(target: Target, options: Options) -> Placement:
     return options.weights
 
 
-def _destination(target: Target, options: Options, placement: Placement, rank: int) -> torch.device | None:
+def _is_plain(target: Target) -> bool:
+    return not target.engines and not any(map(pending.is_marked, target.params))
+
+
+def _destination(placement: Placement, rank: int) -> torch.device | None:
     if placement == "device":
-        # A model without an engine has been placed already, and moves only on request.
-        stays = options.weights != "device" and not target.engines and target.params
-        return target.params[0].device if stays else accelerator.device()
+        return accelerator.device()
     return HOST if placement == "cpu" or (placement == "rank0" and rank == 0) else None
 
 

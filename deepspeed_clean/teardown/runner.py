@@ -80,7 +80,7 @@ def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list
             "remove hooks": lambda: steps.remove_hooks(target),
             "leave shared layers": lambda: steps.leave_shared_layers(target),
             "clean modules": lambda: steps.clean_modules(target),
-            "clean parameters": lambda: steps.clean_parameters(target),
+            "clean parameters": lambda: steps.clean_parameters(target, keep_gradients=plan.stays and not plan.master),
             "empty the engine": lambda: steps.empty_engines(target),
             # Only now, so that the peak stays low and the weights do not land between the optimizer's blocks.
             "place the weights": lambda: weights.place(target, plan, ceiling),

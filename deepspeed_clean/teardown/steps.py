@@ -58,10 +58,11 @@ def clean_modules(target: Target) -> None:
         modules.strip(module, leaf=id(module) in leaves, keep=settings.get(module, {}))
 
 
-def clean_parameters(target: Target) -> None:
+def clean_parameters(target: Target, *, keep_gradients: bool) -> None:
     optional = {name for facts in target.engines for name in facts.optional_names}
     for param in target.params:
-        param.grad = None
+        if not keep_gradients:
+            param.grad = None
         parameters.strip_engine(param, optional)
 
 

@@ -35,7 +35,7 @@ def _is_borrowed(tensor: torch.Tensor) -> bool:
 
 def _move(target: Target, plan: Plan, destination: torch.device, ceiling: int) -> None:
     tensors = [tensor for tensor in kept(target) if not tensor.is_meta]
-    elsewhere = [tensor for tensor in tensors if tensor.device != destination]
+    elsewhere = [tensor for tensor in tensors if tensor.device != destination and not plan.stays]
     views = [t for t in tensors if t.device == destination and pending.is_marked(t) and _is_borrowed(t)]
     if not packing.separate(views, destination, ceiling):
         plan.notes.append("There was no room to copy the weights out of DeepSpeed's flat buffer; they still view it.")

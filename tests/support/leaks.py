@@ -1,15 +1,23 @@
 """The common ground of the leak tests."""
 
+import torch
+
 import deepspeed_clean
 
 from . import measure
+from .training import batch
 
 LARGE = {"width": 701, "depth": 4}  # 4.8 MiB in 16 bits, so that one forgotten copy is over the limit.
+BIG_BATCH = 1024  # Its activations are several times the limit.
 
 
 def warm_up(setup):
     """Load what loads on first use, and return the memory in use after that."""
-    deepspeed_clean.release(setup.trained(**LARGE).engine)
+    run = setup.trained(**LARGE)
+    if torch.cuda.is_available() and setup.optimizer != "none":  # Other sizes load other kernels into the heap.
+        run.engine.backward(run.engine(batch(size=BIG_BATCH)))
+    deepspeed_clean.release(run.engine)
+    del run
     return measure.settled()
 
 

@@ -24,6 +24,9 @@ from support.setups import one_and_two_ranks, over, two_ranks
 from support.training import Setup, assert_weights, device, masters, step, weights
 
 WIDTH = 512
+PIPELINES = [
+    Setup(*each, extra={"gradient_accumulation_steps": 2}) for each in ((0, "fp32"), (1, "bf16"), (0, "bf16"))
+]
 
 
 def assert_a_plain_engine_starts():
@@ -66,12 +69,7 @@ def train_pipeline(setup, model=None):
 
 
 @one_and_two_ranks
-@over(
-    *(
-        Setup(stage, precision, extra={"gradient_accumulation_steps": 2})
-        for stage, precision in ((0, "fp32"), (1, "bf16"), (0, "bf16"))
-    )
-)
+@over(*PIPELINES)
 def test_pipeline(ranks, setup):
     if ranks > 1 and device().type != "cpu" and dist.get_backend() == "gloo":
         pytest.skip("gloo cannot send from a GPU")
@@ -422,3 +420,10 @@ def test_reflow(ranks):
     assert_weights(model, expected)
     assert os.sched_getaffinity(0) == cores
     state.assert_same(before, state.of_model(model))
+
+
+def test_a_dropped_pipeline_engine_is_collected(ranks):
+    deepspeed_clean.patch()
+    optimizer = weakref.ref(train_pipeline(PIPELINES[1])[0].optimizer)
+    gc.collect()
+    assert optimizer() is None

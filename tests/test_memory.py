@@ -70,7 +70,7 @@ def test_each_mode_keeps_only_its_weights(ranks, setup, mode):
 @over(Setup(0), Setup(2, offload="optimizer"), Setup(3))
 def test_master_weights_replace_the_16_bit_ones(ranks, setup):
     deepspeed_clean.patch()
-    start = warm_up(setup)
+    start = warm_up(setup, master=True)
     run = setup.trained(**LARGE)
     kept = 2 * measure.size_of(weights(run.model).values())
 

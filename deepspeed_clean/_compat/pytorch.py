@@ -1,7 +1,9 @@
 """PyTorch's private functions and attributes."""
 
 import contextlib
+import gc
 from collections.abc import Callable
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -36,6 +38,15 @@ def forget_empty_gradient_hooks(param: torch.Tensor) -> None:
     for table in ("_post_accumulate_grad_hooks", "_backward_hooks"):
         if getattr(param, table) is not None and not getattr(param, table):
             setattr(param, table, None)
+
+
+def forget_call_arguments(frame: FrameType) -> None:
+    """A module with hooks runs in a closure over its inputs, which a finished frame keeps even when cleared."""
+    if frame.f_globals is vars(nn.modules.module) and frame.f_code.co_name == "inner":
+        for function in gc.get_referents(frame):
+            if isinstance(function, FunctionType) and function.__code__ is frame.f_code:
+                for cell in function.__closure__ or ():
+                    cell.cell_contents = None
 
 
 def is_backward_running() -> bool:

@@ -1,12 +1,13 @@
 """Freeing autograd graphs. A finished one still holds every parameter; an unfinished one, its activations too."""
 
+import contextlib
 import gc
 import sys
 import traceback
 from collections.abc import Collection, Iterator
 from types import CellType, FrameType
 
-from .._compat import autograd
+from .._compat import autograd, pytorch
 from .target import Target
 
 
@@ -41,7 +42,10 @@ def _clear_frames(error: BaseException, own: Collection[int]) -> None:
     trace = error.__traceback__
     while trace is not None and not _is_inside(trace.tb_frame, own):
         trace = trace.tb_next
-    traceback.clear_frames(trace)
+    for frame, _ in traceback.walk_tb(trace):
+        with contextlib.suppress(RuntimeError):  # The frame is still running.
+            frame.clear()
+            pytorch.forget_call_arguments(frame)
 
 
 def _is_inside(frame: FrameType, own: Collection[int]) -> bool:

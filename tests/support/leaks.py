@@ -8,15 +8,15 @@ from . import measure
 from .training import batch
 
 LARGE = {"width": 701, "depth": 4}  # 4.8 MiB in 16 bits, so that one forgotten copy is over the limit.
-BIG_BATCH = 1024  # Its activations are several times the limit.
+BIG_BATCH = 2048  # A single one of its activations is over the limit.
 
 
-def warm_up(setup):
+def warm_up(setup, master=False):
     """Load what loads on first use, and return the memory in use after that."""
-    run = setup.trained(**LARGE)
+    run = setup.trained(steps=max(2, setup.extra.get("gradient_accumulation_steps", 0) + 2), **LARGE)
     if torch.cuda.is_available() and setup.optimizer != "none":  # Other sizes load other kernels into the heap.
         run.engine.backward(run.engine(batch(size=BIG_BATCH)))
-    deepspeed_clean.release(run.engine)
+    deepspeed_clean.release(run.engine, master=master)
     del run
     return measure.settled()
 

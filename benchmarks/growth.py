@@ -34,30 +34,24 @@ def torn_down(stage):
     return [kib_per_engine(cycle, engines) for engines in (20, 100, 100)]
 
 
-def dropped(stage, patched, size, engines):
+def dropped(stage, patched, engines):
     if patched:
         deepspeed_clean.patch()
     sweep = runpy.run_path(str(SWEEP))
-    template = sweep["build_model"](size)
+    template = sweep["build_model"]("small")
     return kib_per_engine(lambda: sweep["trial"](template, stage), engines)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("loop", choices=("teardown", "dropped"))
-    parser.add_argument("--size", choices=("small", "gpt2-xl"), default="small", help="of the dropped engines")
-    parser.add_argument("--engines", type=int, default=10, help="how many are dropped with the patch")
-    arguments = parser.parse_args()
-
-    if arguments.loop == "teardown":
+    if parser.parse_args().loop == "teardown":
         rows = [("KiB per engine", "first 20", "next 100", "next 100")]
         rows += [(f"ZeRO-{stage}", *ranks.run(torn_down, stage)[0]) for stage in (2, 3)]
     else:
         rows = [("KiB per engine", "stock", "patched")]
         for stage in (1, 2, 3):
-            # At the large size a second leaked engine might not fit in memory.
-            stock = ranks.run(dropped, stage, False, "small", 3) if arguments.size == "small" else ["-"]
-            rows.append((f"ZeRO-{stage}", *stock, *ranks.run(dropped, stage, True, arguments.size, arguments.engines)))
+            rows.append((f"ZeRO-{stage}", *ranks.run(dropped, stage, False, 3), *ranks.run(dropped, stage, True, 10)))
     print(f"TORCH_FR_BUFFER_SIZE={os.environ.get('TORCH_FR_BUFFER_SIZE', 'default')}")
     print(format_table(rows))
 

@@ -17,8 +17,8 @@ from .reports import TeardownReport
 
 if TYPE_CHECKING:
     from .fixes import patch, unpatch
+    from .releasing import release
     from .scoping import scope
-    from .teardown import release
 
 __version__ = "0.1.0"
 
@@ -39,12 +39,13 @@ __all__ = [
 ]
 
 # Importing DeepSpeed takes seconds and picks an accelerator, so these load on first use.
-_LAZY = {"patch": ".fixes", "unpatch": ".fixes", "release": ".teardown", "scope": ".scoping"}
+_LAZY = {"patch": ".fixes", "unpatch": ".fixes", "release": ".releasing", "scope": ".scoping"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import_module("deepspeed")  # First, because under `deepspeed-clean run` this calls `patch()`.
     return getattr(import_module(_LAZY[name], __name__), name)
 
 

@@ -46,7 +46,8 @@ def trial(template, stage):
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": True},
-        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4}},
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "torch_adam": True, "fused": True}},
+        "zero_force_ds_cpu_optimizer": False,  # PyTorch's optimizer needs no compiler.
         "zero_optimization": {
             "stage": stage,
             "offload_optimizer": {"device": "cpu", "pin_memory": True},

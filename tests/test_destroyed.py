@@ -83,3 +83,15 @@ def test_the_engine_leads_to_the_model_without_keeping_it_alive(ranks):
     assert model() is None
     with pytest.raises(DestroyedError):
         _ = engine.module
+
+
+def test_a_model_that_only_refers_to_itself_is_kept_by_its_engine(ranks):
+    run = Setup(3).trained()
+    run.model.head.callback = run.model.forward
+    trained, engine = weights(run.model), run.engine
+    del run
+
+    deepspeed_clean.release(engine)
+    gc.collect()
+
+    assert_weights(engine.module, trained)

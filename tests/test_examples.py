@@ -1,22 +1,28 @@
 """The scripts in examples/ do what they say."""
 
+import code
 import contextlib
 import io
+import json
 import re
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
+from lightning.pytorch import strategies
 
-from support import measure
+from support import hugging_face as hf
+from support import lit, measure
 from support.setups import one_and_two_ranks
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def output_of(name, *arguments):
-    sys.argv = [name, *arguments]
+    sys.argv = [name, *map(str, arguments)]
     with contextlib.redirect_stdout(io.StringIO()) as output:
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     return output.getvalue()
@@ -40,3 +46,66 @@ def test_each_lora_edit_is_merged_into_the_model(ranks):
     losses = re.findall(r"loss ([\d.]+) -> ([\d.]+)", output_of("lora_zero3.py"))
     assert len(losses) == 3
     assert all(float(after) < float(before) / 2 for before, after in losses)
+
+
+def assert_trained_from(base, folder):
+    """The folder holds a whole model, which differs from the base by more than rounding."""
+    before, after = (
+        transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16).state_dict()
+        for path in (base, folder)
+    )
+    assert all(torch.allclose(before[name], after[name], atol=0.01) for name in before)
+    assert not all(torch.equal(before[name], after[name]) for name in before)
+
+
+@pytest.mark.parametrize(
+    ("name", "needs", "said", "saved"),
+    [
+        ("trainer_sweep.py", "optuna", "The next model is whole: 1,934,592 parameters", ""),
+        ("peft_merge.py", "peft", "Generated: 2 4 6 8 10 12 14 16", ""),
+        ("trl_dpo.py", "trl", "Also released a ZeRO-3 engine", "beta-0.5"),
+    ],
+    ids=["trainer", "peft", "trl"],
+)
+def test_a_trainer_example_saves_a_trained_model(ranks, tmp_path, name, needs, said, saved):
+    pytest.importorskip(needs)
+    for part in (hf.llama(), hf.tokenizer()):
+        part.save_pretrained(tmp_path / "base")
+
+    output = output_of(name, tmp_path / "out", "--model", tmp_path / "base")
+
+    assert said in output, output
+    assert_trained_from(tmp_path / "base", tmp_path / "out" / saved)
+
+
+def test_the_accelerate_loop_goes_on_from_the_trained_weights(ranks):
+    first, second = map(float, re.findall(r"ZeRO-\d: loss ([\d.]+)", output_of("accelerate_loop.py")))
+    assert second < first
+
+
+def test_the_lightning_example_writes_ordinary_checkpoints(ranks, tmp_path):
+    strategies.DeepSpeedStrategy = lit.strategy_class()
+    output_of("lightning_fit.py", tmp_path)
+    for stage in (2, 3):
+        saved = torch.load(tmp_path / f"zero{stage}.ckpt", weights_only=False)
+        assert saved["state_dict"]["layers.0.weight"].shape == (32, 256)
+
+
+def test_the_notebook_frees_what_its_last_traceback_holds(ranks):
+    cells = json.loads((EXAMPLES / "notebook_error.ipynb").read_text())["cells"]
+    define, fail, release, retry = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    kernel = code.InteractiveInterpreter()
+    for cell in (define, retry):  # Loads what loads on first use.
+        kernel.runcode(cell)
+    start, first_loss = measure.settled(), kernel.locals.pop("loss")
+
+    kernel.runcode(fail)
+    assert isinstance(sys.last_value, torch.OutOfMemoryError)
+    assert measure.settled() - start > 50 * measure.MIB
+
+    kernel.runcode(release)
+    assert sys.last_traceback is not None
+    assert measure.settled() - start < 2 * measure.MIB
+
+    kernel.runcode(retry)
+    assert kernel.locals["loss"] != first_loss

@@ -1,5 +1,8 @@
 """`scope()` releases the engines made inside it."""
 
+import gc
+import weakref
+
 import deepspeed
 import pytest
 import torch.distributed as dist
@@ -78,3 +81,11 @@ def test_an_exception_on_one_of_two_ranks_hangs_neither(ranks):
 def test_a_bad_option_is_refused_before_the_block_runs():
     with pytest.raises(deepspeed_clean.OptionError, match="weights must be"), deepspeed_clean.scope(weights="disk"):
         pytest.fail("the block ran")
+
+
+def test_it_does_not_hold_what_was_released_inside_it(ranks):
+    with deepspeed_clean.scope():
+        with deepspeed_clean.scope():
+            model = weakref.ref(Setup(2).trained().model)
+        gc.collect()
+        assert model() is None

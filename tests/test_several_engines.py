@@ -148,3 +148,15 @@ def test_a_second_initialize_that_fails_leaves_the_first_engine_training(ranks, 
         deepspeed.initialize(model=run.model, config=config, lr_scheduler=lambda _: 1 / 0)
 
     assert run.train(2) == expected[2:]
+
+
+@pytest.mark.parametrize("trainer_first", [True, False])
+def test_an_engine_that_only_evaluates_does_not_replace_one_that_trains(ranks, trainer_first):
+    deepspeed_clean.patch()
+    warnings.simplefilter("error", DeepSpeedCleanWarning)
+    expected, model = Setup(2).start().train(3), Setup(2).model()
+    setups = [Setup(2), Setup(0, optimizer="none")][:: 1 if trainer_first else -1]
+    runs = {setup.optimizer: setup.start(model) for setup in setups}
+
+    assert runs["none"].train(1) == expected[:1]
+    assert runs["configured"].train(3) == expected

@@ -30,6 +30,8 @@ def family(classes: Iterable[type]) -> list[type]:
 
 def instances(*classes: type) -> list[Any]:
     """Search the heap for instances. Each refers to its class, which makes this much cheaper than a collection."""
+    if not classes:
+        return []
     return [found for found in gc.get_referrers(*family(classes)) if issubclass(type(found), classes)]
 
 

@@ -39,6 +39,11 @@ def model_of(engine: Any) -> nn.Module | None:
     return model if isinstance(model, nn.Module) else None
 
 
+def config_of(engine: Any) -> Any:
+    """The dictionary or path that `deepspeed.initialize` was given."""
+    return vars(engine).get("config")
+
+
 def stage_of(engine: Any) -> int:
     return stage_in(vars(engine).get("_config"))
 
@@ -87,6 +92,11 @@ def hook_handles(part: Any) -> list[RemovableHandle]:
     return [handle for handle in (*state.values(), *listed) if type(handle) is RemovableHandle]
 
 
+def birth_order(engine: Any) -> int:
+    """Sorts engines from old to new, alike on every rank: PyTorch numbers all hooks from one counter."""
+    return min((handle.id for part in parts_of(engine).values() for handle in hook_handles(part)), default=0)
+
+
 def wrapper_of(engine: Any) -> dict[str, Any]:
     """The attributes of DeepSpeed's optimizer wrapper; empty if there is none."""
     state: dict[str, Any] = getattr(vars(engine).get("optimizer"), "__dict__", {})
@@ -99,9 +109,14 @@ def trained_parameters(engine: Any) -> list[nn.Parameter]:
     return [param for name in _TRAINED_GROUPS for group in wrapper.get(name, ()) for param in group]
 
 
+def trains(engine: Any) -> bool:
+    """False for an engine that was given no optimizer, though DeepSpeed gives it a dummy."""
+    return vars(engine).get("basic_optimizer") is not None
+
+
 def parameters_stepped(engine: Any) -> list[nn.Parameter]:
     """The parameters that the engine updates, with or without a wrapper."""
-    groups = getattr(vars(engine).get("optimizer"), "param_groups", ())
+    groups = getattr(vars(engine).get("optimizer"), "param_groups", ()) if trains(engine) else ()
     return trained_parameters(engine) or [param for group in groups for param in group["params"]]
 
 
@@ -143,9 +158,12 @@ def mark_half_built(engine: Any, model: nn.Module) -> None:
 
 
 def retire(engine: Any, refuse: Callable[..., NoReturn]) -> None:
-    """Keep an engine from training. What it holds, such as its optimizer state, can still be read."""
+    """Keep an engine from training. What it holds, such as its optimizer state, can still be read.
+
+    One without an optimizer goes on running its model, which the newer engine's hooks serve.
+    """
     mark_destroyed(engine)
-    vars(engine).update(forward=refuse, backward=refuse, step=refuse)
+    vars(engine).update(forward=refuse if trains(engine) else model_of(engine), backward=refuse, step=refuse)
 
 
 def stand_in(engine: Any) -> Any:

@@ -11,7 +11,7 @@ from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
 from torch import nn
 
-from . import closures, engines, nvme, pytorch
+from . import accelerator, closures, engines, nvme, pytorch
 from .spread import Spread
 
 _TRANSPOSED = "_deepspeed_clean_transposed"
@@ -177,4 +177,4 @@ def adapt_shards(params: Sequence[Any], config: Any) -> None:
         if nvme.is_on_disk(param) and not (offloaded and offload.device == "nvme"):
             replace_shard(param, _read_shard(param))
         if not offloaded:
-            shard(param).data = shard(param).data.to(param.device)
+            shard(param).data = shard(param).data.to(accelerator.device())

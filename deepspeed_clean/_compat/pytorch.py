@@ -106,3 +106,8 @@ def empty_pinned_cache() -> None:
 
 def builtin_linear() -> Any:
     return torch._C._nn.linear
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has memory of its own, unlike the wrappers and fakes that compilers and DTensor make."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and bool(torch._C._has_storage(tensor))

@@ -5,18 +5,19 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import DeepSpeedCleanError
-from . import check
+from . import check, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 if all is well, 1 if the check fails, 2 if it could not be run."""
-    parser = argparse.ArgumentParser(prog="deepspeed-clean", description="A real teardown for DeepSpeed engines.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    summary = "train and destroy real engines on this machine, stock beside patched, and show the memory left"
-    checking = commands.add_parser("check", help=summary, description=summary)
-    checking.add_argument("--json", action="store_true", help="print the result as JSON")
-    arguments = parser.parse_args(argv)
+    """Exit status: 0 if all is well, 1 if the check fails, 2 if nothing could be run. `run` has its script's."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    # DeepSpeed's launcher puts this before all other arguments. It is meant for the script.
+    from_launcher = [words.pop(0)] if words and words[0].startswith(("--local_rank=", "--local-rank=")) else []
+    own, passed_on = _split(words)
+    arguments = _parser().parse_args(own)
     try:
+        if arguments.command == "run":
+            run.run(arguments.script, [*from_launcher, *passed_on], is_module=arguments.module)
         report = check.run()
     except DeepSpeedCleanError as error:
         print(f"deepspeed-clean: {error}", file=sys.stderr)
@@ -25,3 +26,28 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     print(report.model_dump_json(indent=2) if arguments.json else report)
     return 0 if report.passed else 1
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Cut after the script's name. What follows must not pass through argparse, which would drop a `--`."""
+    if words[:1] != ["run"]:
+        return words, []
+    script = next((index for index, word in enumerate(words) if index and not word.startswith("-")), len(words))
+    return words[: script + 1], words[script + 1 :]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="deepspeed-clean", description="A real teardown for DeepSpeed engines.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    summary = "train and destroy real engines on this machine, stock beside patched, and show the memory left"
+    checking = commands.add_parser("check", help=summary, description=summary)
+    checking.add_argument("--json", action="store_true", help="print the result as JSON")
+    summary = "run an unchanged script with patch() on"
+    running = commands.add_parser(
+        "run", help=summary, description=summary, usage="%(prog)s [-h] [-m] SCRIPT [ARGS ...]"
+    )
+    running.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
+    running.add_argument(
+        "script", metavar="SCRIPT", help="a script, or a launcher such as torchrun, and its arguments"
+    )
+    return parser

@@ -14,6 +14,7 @@ from . import (
     new_engines,
     successor,
     swap_folder,
+    trainer_reuse,
 )
 
 __all__ = ["patch", "patched", "unpatch"]
@@ -29,6 +30,7 @@ _FIXES = (
     full_destroy,
     gathered_blocks,
     swap_folder,
+    trainer_reuse,
 )
 
 _undo: ExitStack | None = None

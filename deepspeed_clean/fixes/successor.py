@@ -29,7 +29,7 @@ def _around_construction(build: Build) -> Iterator[None]:
 
 
 def _collide(older: Any, newer: Any) -> bool:
-    """Engines at stage 0, or on different parameters of one model, get along."""
+    """Below ZeRO-3, engines get along unless both update a parameter that one of them keeps in a flat buffer."""
     if 3 in (engines.stage_of(older), engines.stage_of(newer)):
         return True
     overlap = not set(engines.parameters_stepped(older)).isdisjoint(engines.parameters_stepped(newer))
@@ -46,12 +46,13 @@ def _retire(older: Any, build: Build) -> None:
     for param in engines.parameters_stepped(older):
         param.grad = None
     engines.retire(older, _refuse)
-    warnings.warn(
-        "This model already had a DeepSpeed engine, which the new one replaces. The old engine keeps its optimizer "
-        "state until it is dropped; call its destroy(full=True) before deepspeed.initialize to free that first.",
-        DeepSpeedCleanWarning,
-        stacklevel=2,
-    )
+    if engines.trains(older) and engines.trains(build.engine):  # Frameworks make extra engines just to evaluate.
+        warnings.warn(
+            "This model already had a DeepSpeed engine, which the new one replaces. The old engine keeps its "
+            "optimizer state until it is dropped; pass it, or its Trainer, to deepspeed_clean.release first.",
+            DeepSpeedCleanWarning,
+            stacklevel=2,
+        )
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:

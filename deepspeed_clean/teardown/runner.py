@@ -30,24 +30,27 @@ def release(
     master: bool = False,
     timeout: float | timedelta = DEFAULT_TIMEOUT,
 ) -> TeardownReport:
-    """Tear down an engine, or every engine on a model. Needs every rank whenever weights are gathered.
-
-    Args:
-        thing: A DeepSpeed engine, or a model.
-        weights: Where the weights go: "auto", "device", "cpu", "rank0", "sharded" or "discard".
-        master: Hand back the optimizer's fp32 master weights in place of the 16-bit ones.
-        timeout: How many seconds to wait for the other ranks at any one point.
-    """
+    """Needs every rank whenever weights are gathered. Tears down an engine, or every engine on a model."""
     options = validate(weights, master, timeout)
     epitaph = tombstone.epitaph_of(thing) if targets.is_engine(thing) else None
     if epitaph is not None and epitaph.report is not None:
         return _repeat(epitaph.report)
-    # Tensors made in inference mode could never be trained.
-    with torch.inference_mode(False), torch.no_grad():
-        report, epitaphs = _tear_down(thing, options)
+    report, epitaphs = tear_down(thing, options)
     for epitaph in epitaphs:
         epitaph.let_go_of_model()
     return report
+
+
+def is_unreleased(engine: nn.Module) -> bool:
+    epitaph = tombstone.epitaph_of(engine)
+    return epitaph is None or epitaph.report is None
+
+
+def tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list[tombstone.Epitaph]]:
+    """Needs every rank whenever weights are gathered. The epitaphs that it returns still keep their models alive."""
+    # Tensors made in inference mode could never be trained.
+    with torch.inference_mode(False), torch.no_grad():
+        return _tear_down(thing, options)
 
 
 def _repeat(first: TeardownReport) -> TeardownReport:
@@ -134,7 +137,8 @@ def _take_inventory(target: Target) -> Inventory:
 
 
 def _begin(facts: targets.EngineFacts) -> tombstone.Epitaph:
-    epitaph = tombstone.Epitaph(facts.model, unfinished=facts)
+    earlier = tombstone.epitaph_of(facts.engine)
+    epitaph = tombstone.Epitaph(facts.model, facts, earlier.config if earlier else engines.config_of(facts.engine))
     tombstone.inscribe(facts.engine, epitaph)
     engines.mark_destroyed(facts.engine)
     return epitaph

@@ -93,10 +93,14 @@ def is_engine(thing: Any) -> bool:
     return isinstance(thing, census.ENGINE_CLASSES)
 
 
-def find(thing: Any) -> Target:
+def model_behind(engine: Any) -> nn.Module | None:
+    """An engine's model, also after teardown, if it still exists."""
+    epitaph = tombstone.epitaph_of(engine)
+    return epitaph.living_model() if epitaph else engines.model_of(engine)
+
+
+def find(thing: nn.Module) -> Target:
     """The target for an engine, or for a model with every engine on it."""
-    if not isinstance(thing, nn.Module):
-        raise OptionError(f"Expected a DeepSpeed engine or a torch.nn.Module, not {type(thing).__name__}.")
     target = _find(thing)
     if target.shared_params:
         # Ranks must agree on what is shared, so an engine that only awaits collection cannot count.
@@ -161,8 +165,7 @@ def _modules_in(model: nn.Module) -> list[nn.Module]:
     while stack:
         module = stack.pop()
         if is_engine(module):
-            epitaph = tombstone.epitaph_of(module)
-            stack.append(epitaph.living_model() if epitaph else engines.model_of(module))
+            stack.append(model_behind(module))
         elif module is not None and module not in found:
             found[module] = None
             stack += reversed(list(module.children()))

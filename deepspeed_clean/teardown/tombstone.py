@@ -13,6 +13,7 @@ from torch import nn
 
 from ..errors import DestroyedError
 from ..reports import TeardownReport
+from . import ownership
 
 _EPITAPH = "_deepspeed_clean_epitaph"
 
@@ -23,6 +24,7 @@ class Epitaph:
 
     model: "nn.Module | weakref.ref[nn.Module]"
     unfinished: Any  # What another call needs to finish the teardown; None once it is done.
+    config: Any  # As it was given to `deepspeed.initialize`, for a framework that starts the engine again.
     report: TeardownReport | None = None
 
     def living_model(self) -> nn.Module | None:
@@ -31,8 +33,10 @@ class Epitaph:
     def let_go_of_model(self) -> None:
         """Stop keeping the model alive, unless nothing else does: its weights would be dropped unasked."""
         # Two references are this attribute and the argument.
-        if isinstance(self.model, nn.Module) and sys.getrefcount(self.model) > 2:
-            self.model = weakref.ref(self.model)
+        if isinstance(self.model, nn.Module) and (others := sys.getrefcount(self.model) - 2):
+            own = ownership.references_to_itself(self.model)
+            if own is not None and others > own:
+                self.model = weakref.ref(self.model)
 
 
 def epitaph_of(engine: Any) -> Epitaph | None:
@@ -59,6 +63,8 @@ class _Tombstone:
         epitaph = epitaph_of(self)
         if name == "module" and epitaph is not None and (model := epitaph.living_model()) is not None:
             return model
+        if name == "_modules":  # accelerate's `unwrap_model` looks here before it asks for `module`.
+            return {}
         _refuse(self, repr(name))
 
     def __getattr__(self, name: str) -> NoReturn:

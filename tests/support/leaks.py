@@ -24,3 +24,19 @@ def warm_up(setup, master=False):
 def left_beyond(start, *weights):
     """MiB in use since the start, apart from these collections of tensors."""
     return (measure.live() - start - sum(map(measure.size_of, weights))) / measure.MIB
+
+
+def mib_per_run(run_once, runs=3):
+    """Growth in live memory, after a first run that loads what loads on first use.
+
+    `run_once` returns the handles that stay referenced, and the models whose weights they may keep.
+    """
+    run_once()
+    start = measure.settled()
+    results = [run_once() for _ in range(runs)]
+    tensors = {
+        tensor for _, models in results for model in models for tensor in (*model.parameters(), *model.buffers())
+    }
+    growth = (measure.settled() - start - measure.size_of(tensors)) / runs / measure.MIB
+    print(f"{growth:.2f} MiB per run")
+    return growth

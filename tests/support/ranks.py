@@ -25,7 +25,8 @@ os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ[
 
 _context = multiprocessing.get_context("forkserver")
 # With a GPU, importing DeepSpeed may start the driver, which does not survive a fork.
-_context.set_forkserver_preload(["pytest", "torch", "torch._inductor.compile_fx", *([] if HAS_GPU else ["deepspeed"])])
+_ON_A_CPU = ["deepspeed", "transformers.trainer", "transformers.models.llama.modeling_llama", "lightning"]
+_context.set_forkserver_preload(["pytest", "torch", "torch._inductor.compile_fx", *([] if HAS_GPU else _ON_A_CPU)])
 
 
 def run(function, *args, ranks=1, **kwargs):
@@ -74,10 +75,11 @@ def _main(rank, world, folder, sender, function, args, kwargs):
     log = os.open(Path(folder, f"{rank}.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    tempfile.tempdir = folder  # What the function leaves there goes with it.
     faulthandler.enable()
     faulthandler.dump_traceback_later(SECONDS - 5)
     try:
-        _join(rank, world, folder)
+        join(rank, world, folder)
         result = "passed", function(*args, **kwargs)
     except pytest.skip.Exception as skip:
         result = "skipped", str(skip)
@@ -88,7 +90,7 @@ def _main(rank, world, folder, sender, function, args, kwargs):
     time.sleep(SECONDS)  # The other ranks may still need this one; the parent ends it.
 
 
-def _join(rank, world, folder):
+def join(rank, world, folder):
     # Two ranks on one GPU are possible with gloo, not with NCCL.
     shared_gpu = HAS_GPU and torch.cuda.device_count() < world
     local_rank = 0 if shared_gpu else rank
@@ -112,6 +114,7 @@ def _join(rank, world, folder):
 
 def _allow_fp16():
     """PyTorch computes in fp16 on any CPU. DeepSpeed allows that only where PyTorch reports fast instructions."""
+    import torch._inductor.compile_fx  # It would trip over the replacement below.
 
     def supported():
         return True

@@ -32,3 +32,4 @@ def over(*setups):
 
 one_and_two_ranks = pytest.mark.parametrize("ranks", [1, 2])
 two_ranks = pytest.mark.parametrize("ranks", [2])
+zero2_and_zero3 = pytest.mark.parametrize("stage", [2, 3])

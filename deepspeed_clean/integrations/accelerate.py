@@ -1,0 +1,102 @@
+"""An `Accelerator`: the engines that it prepared, and its life after them."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .._compat import census, engines, modules, partitions
+from ..errors import NoWeightsError
+from ..teardown.runner import is_unreleased
+from ..teardown.target import is_engine
+from . import accelerate_state, overrides
+from .framework import Framework, Holding, add_engine
+
+
+def prepared_engines(accelerator: Any) -> list[Any]:
+    wrapped = getattr(vars(accelerator).get("deepspeed_engine_wrapped"), "engine", None)
+    return list(filter(is_engine, [wrapped, *accelerator._models]))
+
+
+def plugins(accelerator: Any) -> list[Any]:
+    return accelerate_state.plugins_in(vars(accelerator.state)) if is_for_deepspeed(accelerator) else []
+
+
+def _holdings(accelerator: Any) -> list[Holding]:
+    holdings: list[Holding] = []
+    for engine in prepared_engines(accelerator):
+        add_engine(holdings, engine)
+    if _strays(accelerator):
+        gc.collect()  # Ranks must find the same engines, so one that only awaits collection cannot count.
+        for engine in sorted(_strays(accelerator), key=engines.birth_order):
+            add_engine(holdings, engine, "stray")
+    return holdings
+
+
+def _strays(accelerator: Any) -> list[Any]:
+    """The engines that `free_memory()` took off the list. They are known by their configuration object."""
+    configs = [plugin.deepspeed_config for plugin in plugins(accelerator)]
+    configs.append(vars(accelerator).get("deepspeed_config", object()))
+    found = [
+        engine
+        for engine in census.engines()
+        if vars(engine).get("_is_accelerate_prepared") and any(engines.config_of(engine) is each for each in configs)
+    ]
+    listed = {id(engine) for engine in prepared_engines(accelerator)}
+    if any(id(engine) not in listed for engine in found):
+        listed.update(id(engine) for other in _all() for engine in prepared_engines(other))
+    return [engine for engine in found if id(engine) not in listed]
+
+
+def _all() -> list[Any]:
+    """Every Accelerator whose constructor finished."""
+    return [each for each in census.instances(*ACCELERATOR.classes()) if "_models" in vars(each)]
+
+
+def is_for_deepspeed(accelerator: Any) -> bool:
+    return "deepspeed_engine_wrapped" in vars(accelerator)
+
+
+def active() -> list[Any]:
+    """The DeepSpeed Accelerators that have not been released. Searches the heap."""
+    return [each for each in _all() if is_for_deepspeed(each) and not overrides.is_set(each, "prepare")]
+
+
+def forget(accelerator: Any, plugin: Any = None) -> None:
+    """Drop the engines, and stop depending on the process-wide state until the next model is prepared."""
+    if not is_for_deepspeed(accelerator):
+        return
+    accelerator.deepspeed_engine_wrapped = None
+    accelerator._models, accelerator._optimizers, accelerator._schedulers = [], [], []
+    accelerator.step = 0
+    accelerator.state = accelerate_state.private_copy(accelerator.state, plugin)
+    overrides.put(accelerator, "prepare", _prepare)
+    overrides.put(accelerator, "get_state_dict", _get_state_dict)
+
+
+def resume(accelerator: Any) -> None:
+    overrides.remove(accelerator, "prepare")
+    accelerate_state.publish(accelerator.state)
+
+
+def _prepare(accelerator: Any, original: Callable[..., Any], *things: Any, **options: Any) -> Any:
+    if any(isinstance(thing, nn.Module) for thing in things):
+        resume(accelerator)
+    return original(*things, **options)
+
+
+def _get_state_dict(accelerator: Any, original: Callable[..., Any], model: nn.Module, unwrap: bool = True) -> Any:
+    """Under ZeRO-3 accelerate asks the engine to gather the weights, which a released model has whole."""
+    if is_engine(model) and not is_unreleased(model):
+        model = model.module  # type: ignore[assignment]
+    if is_engine(model) or modules.has_zero3_engine(model):
+        return original(model, unwrap)
+    if any(map(partitions.is_partitioned, model.parameters())):
+        raise NoWeightsError("This model's weights are sharded. Call deepspeed_clean.release(model) on every rank.")
+    return model.state_dict()
+
+
+ACCELERATOR = Framework(
+    "an accelerate Accelerator", ("accelerate.accelerator:Accelerator",), _holdings, forget, plugins
+)

@@ -1,0 +1,32 @@
+"""Replacing a method on one object, without a cycle that would keep that object and its model alive."""
+
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+
+class _Override:
+    def __init__(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
+        self.owner, self.name, self.function = weakref.ref(owner), name, function
+        self.shadowed = vars(owner).get(name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        owner = self.owner()
+        original = self.shadowed or MethodType(getattr(type(owner), self.name), owner)
+        return self.function(owner, original, *args, **kwargs)
+
+
+def is_set(owner: Any, name: str) -> bool:
+    return isinstance(vars(owner).get(name), _Override)
+
+
+def put(owner: Any, name: str, function: Callable[..., Any]) -> None:
+    """Until `remove`, calls to `owner.name` go to `function(owner, original, *args, **kwargs)`."""
+    if not is_set(owner, name):
+        vars(owner)[name] = _Override(owner, name, function)
+
+
+def remove(owner: Any, name: str) -> None:
+    if is_set(owner, name) and (shadowed := vars(owner).pop(name).shadowed) is not None:
+        vars(owner)[name] = shadowed

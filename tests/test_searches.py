@@ -1,0 +1,72 @@
+"""With `patch()`, a search or a `model_init` frees the last trial before the next model loads."""
+
+import itertools
+
+import pytest
+
+import deepspeed_clean
+
+from support import hugging_face as hf
+from support import measure
+from support.setups import two_ranks, zero2_and_zero3
+from support.training import assert_weights, weights
+
+pytest.importorskip("optuna")
+
+
+def search(stage, trials, **options):
+    """Returns the Trainer, the best trial, and the MiB in use as each trial began to load its model."""
+    levels = []
+
+    def model_init():
+        levels.append(measure.settled() / measure.MIB)
+        return hf.llama()
+
+    def space(trial):
+        return {"learning_rate": trial.suggest_categorical("learning_rate", [10.0**-n for n in range(3, 8)])}
+
+    trainer = hf.trainer(stage, model_init=model_init)
+    best = trainer.hyperparameter_search(space, n_trials=trials, backend="optuna", **options)
+    return trainer, best, levels[1:]
+
+
+@zero2_and_zero3
+def test_each_trial_is_freed_before_the_next_loads(ranks, stage):
+    trainer, _, (first, second) = search(stage, 2)
+    assert second - first > 10
+    deepspeed_clean.release(trainer)
+
+    deepspeed_clean.patch()
+    trainer, best, levels = search(stage, 5)
+
+    assert max(later - earlier for earlier, later in itertools.pairwise(levels)) < 1, levels
+    assert levels[-1] - levels[0] < 2, levels
+    deepspeed_clean.release(trainer)
+    assert hf.is_whole(trainer.model)
+    assert hf.process_state() == set()
+    assert best.objective > 0
+
+
+@two_ranks
+def test_the_best_trial_can_be_trained_again_after_a_search(ranks):
+    deepspeed_clean.patch()
+    trainer, _, _ = search(3, 2)
+    trainer.args.learning_rate = 0.01
+    trainer.train()
+    deepspeed_clean.release(trainer)
+
+    fresh = hf.trained(3, model_init=lambda: hf.llama(), learning_rate=0.01)
+    assert_weights(trainer.model, weights(fresh.model))
+
+
+@zero2_and_zero3
+def test_a_model_that_was_kept_from_an_earlier_run_keeps_its_weights(ranks, stage):
+    deepspeed_clean.patch()
+    trainer = hf.trained(stage, model_init=lambda: hf.llama())
+    first, trained = trainer.model, weights(trainer.model)
+
+    trainer.train()
+
+    assert trainer.model is not first
+    deepspeed_clean.release(first)
+    assert_weights(first, trained)

@@ -13,9 +13,12 @@ from .errors import (
     RankError,
     TeardownError,
 )
-from .reports import TeardownReport
+from .reports import HoldersReport, MemoryReport, SegmentsReport, TeardownReport
 
 if TYPE_CHECKING:
+    from .diagnose.by_role import memory_report
+    from .diagnose.by_segment import segments
+    from .diagnose.holders import find_holders
     from .fixes import patch, unpatch
     from .releasing import release
     from .scoping import scope
@@ -27,19 +30,33 @@ __all__ = [
     "DeepSpeedCleanWarning",
     "DestroyedError",
     "DoesNotFitError",
+    "HoldersReport",
+    "MemoryReport",
     "NoWeightsError",
     "OptionError",
     "RankError",
+    "SegmentsReport",
     "TeardownError",
     "TeardownReport",
+    "find_holders",
+    "memory_report",
     "patch",
     "release",
     "scope",
+    "segments",
     "unpatch",
 ]
 
 # Importing DeepSpeed takes seconds and picks an accelerator, so these load on first use.
-_LAZY = {"patch": ".fixes", "unpatch": ".fixes", "release": ".releasing", "scope": ".scoping"}
+_LAZY = {
+    "find_holders": ".diagnose.holders",
+    "memory_report": ".diagnose.by_role",
+    "segments": ".diagnose.by_segment",
+    "patch": ".fixes",
+    "unpatch": ".fixes",
+    "release": ".releasing",
+    "scope": ".scoping",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,10 +11,11 @@ from . import fixes
 from ._compat import census
 from .fixes.construction import Build, observe
 from .integrations import FRAMEWORKS, process_state
+from .meeting import DEFAULT_TIMEOUT
 from .reports import TeardownReport
 from .teardown import release
 from .teardown.after_error import release_after_error
-from .teardown.options import DEFAULT_TIMEOUT, Options, Weights, validate
+from .teardown.options import Options, Weights, validate
 from .teardown.runner import is_unreleased
 
 _waiting: dict[int, list[Any]] = {}  # For each open block, the engines that it will release.

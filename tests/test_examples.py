@@ -109,3 +109,10 @@ def test_the_notebook_frees_what_its_last_traceback_holds(ranks):
 
     kernel.runcode(retry)
     assert kernel.locals["loss"] != first_loss
+
+
+def test_the_memory_example_names_its_mistake(ranks, tmp_path):
+    output = output_of("where_is_memory.py", tmp_path)
+    assert re.search(r"optimizer_state .* MiB", output)
+    assert "held by __main__.BEST['moment'][0]" in output
+    assert (tmp_path / "segments.png").exists() == torch.cuda.is_available()

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 import deepspeed_clean
-from deepspeed_clean import TeardownReport
+from deepspeed_clean import HoldersReport, MemoryReport, SegmentsReport, TeardownReport
 from deepspeed_clean.reports import CheckReport
 
 from support import measure
@@ -15,7 +15,13 @@ from support.setups import over
 from support.training import Setup
 
 SAVED = Path(__file__).with_name("saved")
-KINDS = {"teardown": TeardownReport, "check": CheckReport}
+KINDS = {
+    "teardown": TeardownReport,
+    "check": CheckReport,
+    "memory": MemoryReport,
+    "holders": HoldersReport,
+    "segments": SegmentsReport,
+}
 
 
 @pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.name)
@@ -37,7 +43,7 @@ def test_the_teardown_table():
         "allocated  3.5 GiB  518.0 MiB",
         "reserved   5.0 GiB  522.0 MiB",
         "rss        2.0 GiB    2.0 GiB",
-        "still referenced: a gradient, 2.0 MiB (device)",
+        "still referenced: a gradient, 2.0 MiB (device), held by train.LAST; its segment strands 18.0 MiB",
         "failed: stop the engine",
         "note: A note.",
     ]

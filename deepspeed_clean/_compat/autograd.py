@@ -1,15 +1,14 @@
 """Autograd graphs that outlive their engine: finding them, and letting go of them."""
 
 import contextlib
-import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
 
 from ..errors import DestroyedError
-from . import census, closures
+from . import census, closures, references
 
 _OUTPUT_HOOKS = "_backward_hook_managers"
 _LAST_LOSS = "_deepspeed_clean_last_loss"
@@ -83,22 +82,9 @@ def cut_off(tensor: torch.Tensor) -> None:
         tensor.register_hook(_refuse)
 
 
-@functools.cache
-def _saved_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
-def _saved_tensors(node: Any) -> Iterator[Any]:
-    kind: type = type(node)
-    for name in _saved_names(kind):
-        with contextlib.suppress(RuntimeError):  # A backward pass has freed them.
-            saved = getattr(node, name)
-            yield from saved if isinstance(saved, tuple) else (saved,)
-
-
 def empty_node(node: Any) -> None:
     """Drop the node's references to what it saved for a backward pass, as that pass would have."""
-    for saved in _saved_tensors(node):
+    for _, saved in references.saved_by(node):
         with contextlib.suppress(RuntimeError):  # Freed, undefined, or packed by hooks such as checkpointing's.
             saved.register_hooks(lambda _: None, _refuse)
     if closures.is_deepspeeds(getattr(node, "_forward_cls", None)):  # They keep modules and inputs as attributes.

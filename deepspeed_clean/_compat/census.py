@@ -3,14 +3,16 @@
 import gc
 import weakref
 from collections.abc import Iterable
+from itertools import compress
 from typing import Any
 
 from deepspeed.inference.engine import InferenceEngine
 from deepspeed.runtime.engine import DeepSpeedEngine
 
-from .engines import is_running
+from .engines import is_running, is_stand_in, model_of
 
 ENGINE_CLASSES: tuple[type, ...] = (DeepSpeedEngine, InferenceEngine)
+_FEW_CLASSES = 24
 
 # Filled while patch() is on, which saves a search of the heap at each teardown.
 _tracked: "weakref.WeakValueDictionary[int, Any] | None" = None
@@ -29,10 +31,14 @@ def family(classes: Iterable[type]) -> list[type]:
 
 
 def instances(*classes: type) -> list[Any]:
-    """Search the heap for instances. Each refers to its class, which makes this much cheaper than a collection."""
-    if not classes:
+    """Search the heap for instances, which is much cheaper than a collection."""
+    kinds = family(classes)
+    if not kinds:
         return []
-    return [found for found in gc.get_referrers(*family(classes)) if issubclass(type(found), classes)]
+    # Each instance refers to its class. But `get_referrers` compares every reference with every class.
+    candidates = gc.get_referrers(*kinds) if len(kinds) <= _FEW_CLASSES else gc.get_objects()
+    wanted = set(map(id, kinds))
+    return list(compress(candidates, map(wanted.__contains__, map(id, map(type, candidates)))))
 
 
 def engines() -> list[Any]:
@@ -42,6 +48,12 @@ def engines() -> list[Any]:
 
 def running() -> list[Any]:
     return list(filter(is_running, engines()))
+
+
+def with_models() -> dict[Any, Any]:
+    """The engines that no full teardown has emptied, each with its model."""
+    found = {engine: model_of(engine) for engine in engines() if not is_stand_in(engine)}
+    return {engine: model for engine, model in found.items() if model is not None}
 
 
 def is_tracking() -> bool:

@@ -103,10 +103,14 @@ def wrapper_of(engine: Any) -> dict[str, Any]:
     return state if any(name in state for name in _TRAINED_GROUPS) else {}
 
 
+def trained_groups(engine: Any) -> list[list[Any]]:
+    wrapper = wrapper_of(engine)
+    return [group for name in _TRAINED_GROUPS for group in wrapper.get(name, ())]
+
+
 def trained_parameters(engine: Any) -> list[nn.Parameter]:
     """The parameters that DeepSpeed's optimizer wrapper took over. Some may lie outside the model."""
-    wrapper = wrapper_of(engine)
-    return [param for name in _TRAINED_GROUPS for group in wrapper.get(name, ()) for param in group]
+    return [param for group in trained_groups(engine) for param in group]
 
 
 def trains(engine: Any) -> bool:
@@ -125,14 +129,6 @@ def parameters_of(engine: Any) -> list[nn.Parameter]:
     model = model_of(engine)
     current = () if model is None else model.parameters()
     return list(dict.fromkeys([*current, *trained_parameters(engine), *vars(engine).get("param_names", ())]))
-
-
-def optimizer_state(engine: Any) -> list[torch.Tensor]:
-    optimizers = [part for part in parts_of(engine).values() if isinstance(part, torch.optim.Optimizer)]
-    entries = [entry for optimizer in optimizers for entry in vars(optimizer).get("state", {}).values()]
-    return [
-        value for entry in entries if isinstance(entry, dict) for value in entry.values() if torch.is_tensor(value)
-    ]
 
 
 def is_running(engine: Any) -> bool:

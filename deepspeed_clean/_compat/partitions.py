@@ -39,6 +39,11 @@ def has_its_shape(param: Any) -> bool:
     return bool(param.shape == param.ds_shape)
 
 
+def secondary_shard(param: torch.Tensor) -> torch.Tensor | None:
+    """The larger shard that hpZ keeps, so that the backward pass gathers within a node."""
+    return vars(param).get("ds_secondary_tensor")
+
+
 def shard(param: Any) -> torch.Tensor:
     tensor: torch.Tensor = param.ds_tensor
     return tensor

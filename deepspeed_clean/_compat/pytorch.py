@@ -110,4 +110,10 @@ def builtin_linear() -> Any:
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether a tensor has memory of its own, unlike the wrappers and fakes that compilers and DTensor make."""
-    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and bool(torch._C._has_storage(tensor))
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or nn.parameter.is_lazy(tensor):
+        return False
+    return tensor.layout == torch.strided and not torch._is_functional_tensor(tensor) and torch._C._has_storage(tensor)
+
+
+def storage_size(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().nbytes() if is_ordinary(tensor) else 0

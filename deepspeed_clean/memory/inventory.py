@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .._compat import accelerator, closures, engines, pytorch
-from ..reports import Place
+from .._compat import accelerator, closures, pytorch, roles
+from ..reports import Place, Role
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
 
@@ -18,13 +18,19 @@ _ATOMS = frozenset({type(None), bool, int, float, str})
 @dataclass(frozen=True)
 class Entry:
     name: str
+    role: Role
     place: Place
+    address: int
     nbytes: int
     reference: StorageWeakRef
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_meta and tensor.numel() > 0
+    return pytorch.is_ordinary(tensor) and not tensor.is_meta and tensor.numel() > 0
+
+
+def describe(tensor: torch.Tensor) -> str:
+    return f"{type(tensor).__name__} {tuple(tensor.shape)}, {tensor.dtype}"
 
 
 def total_bytes(tensors: Iterable[torch.Tensor]) -> int:
@@ -42,22 +48,20 @@ class Inventory:
     def __contains__(self, tensor: torch.Tensor) -> bool:
         return has_storage(tensor) and pytorch.storage_id(tensor) in self.entries
 
-    def add(self, name: str, tensor: torch.Tensor) -> None:
+    def add(self, name: str, tensor: torch.Tensor, role: Role = "other") -> None:
         if has_storage(tensor) and (key := pytorch.storage_id(tensor)) not in self.entries:
             storage = tensor.untyped_storage()
             on_host: Place = "pinned" if accelerator.is_pinned(tensor) else "host"
             place = on_host if tensor.device == accelerator.HOST else "device"
-            self.entries[key] = Entry(name, place, storage.nbytes(), StorageWeakRef(storage))
+            self.entries[key] = Entry(name, role, place, storage.data_ptr(), storage.nbytes(), StorageWeakRef(storage))
 
     def add_parts(self, parts: Mapping[str, Any]) -> None:
         """Add what an engine's parts refer to through containers and DeepSpeed's helper objects."""
         self._seen.update(map(id, parts.values()))
-        for path, part in parts.items():
-            for name, value in vars(part).items():
-                if name not in engines.BORROWED:
-                    self.add_helper(f"{path}.{name}", value)
+        for role, path, value in roles.attributes(parts):
+            self.add_helper(path, value, role)
 
-    def add_helper(self, name: str, root: Any) -> None:
+    def add_helper(self, name: str, root: Any, role: Role = "other") -> None:
         stack = [root]
         while stack:
             found = stack.pop()
@@ -66,9 +70,9 @@ class Inventory:
                 continue
             self._seen.add(id(found))
             if issubclass(kind, torch.Tensor):
-                self.add(name, found)
+                self.add(name, found, role)
                 if found.is_leaf and found.grad is not None:
-                    self.add(f"{name}.grad", found.grad)
+                    self.add(f"{name}.grad", found.grad, "gradients")
             elif issubclass(kind, dict):
                 stack += found.values()
             elif issubclass(kind, (list, tuple, set, deque)):

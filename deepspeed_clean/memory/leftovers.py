@@ -9,8 +9,9 @@ import weakref
 import torch
 from torch import nn
 
-from .._compat import census, engines, partitions, pytorch
-from .inventory import Inventory, has_storage
+from .._compat import census, pytorch
+from . import owners
+from .inventory import Inventory, describe, has_storage
 
 
 class Baseline:
@@ -32,23 +33,14 @@ class Baseline:
         left = {}
         for tensor in _tensors():
             if (key := pytorch.storage_id(tensor)) not in expected:
-                kind = f"{type(tensor).__name__} {tuple(tensor.shape)}, {tensor.dtype} on {tensor.device}"
-                left[key] = kind, tensor.untyped_storage().nbytes()
+                left[key] = f"{describe(tensor)} on {tensor.device}", tensor.untyped_storage().nbytes()
         return sorted(left.values(), key=lambda entry: -entry[1])
 
     def _expected(self) -> set[int]:
-        owned = Inventory()
-        for engine in census.running():
-            owned.add_parts(engines.parts_of(engine))
-        for module in (reference() for reference in self._modules):
-            state = vars(module) if module is not None else {}
-            for table in ("_parameters", "_buffers"):
-                for tensor in dict.values(state.get(table, {})):  # ZeRO-3's own table gathers what is read from it.
-                    owned.add_helper("", tensor)
-                    if tensor is not None and partitions.is_partitioned(tensor):
-                        owned.add_helper("", partitions.shard(tensor))
+        older = [module for reference in self._modules if (module := reference()) is not None]
+        owned = owners.take_stock(owners.named_tensors(older), census.running())
         return {*self._storages.entries, *owned.entries}
 
 
 def _tensors() -> list[torch.Tensor]:
-    return [tensor for tensor in census.instances(torch.Tensor) if pytorch.is_ordinary(tensor) and has_storage(tensor)]
+    return list(filter(has_storage, census.instances(torch.Tensor)))

@@ -7,7 +7,7 @@ from typing import TypedDict
 import torch
 from torch import nn
 
-from .._compat import accelerator, engines, partitions
+from .._compat import accelerator, partitions, roles
 from .._compat.accelerator import HOST
 from .._compat.spread import Spread
 from ..memory import room
@@ -78,7 +78,7 @@ def _freed_bytes(target: Target, sources: Mapping[nn.Parameter, Spread], on_host
     if not on_host:
         return sum(entry.nbytes for entry in freed if entry.place == "device")
     # Other pageable buffers may never have been touched, and then freeing them gains nothing.
-    state = [tensor for facts in target.engines for tensor in engines.optimizer_state(facts.engine)]
+    state = [tensor for facts in target.engines for _, _, tensor in roles.optimizer_state(facts.engine)]
     pageable = total_bytes(tensor for tensor in state if tensor.device == HOST and not accelerator.is_pinned(tensor))
     return pageable + sum(entry.nbytes for entry in freed if entry.place == "pinned")
 

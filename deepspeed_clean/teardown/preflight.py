@@ -13,12 +13,14 @@ from .._compat import accelerator, blocks, features, masters, parallel, partitio
 from .._compat.accelerator import HOST
 from .._compat.spread import Spread
 from ..errors import DeepSpeedCleanWarning, DoesNotFitError, NoWeightsError, OptionError, RankError
+from ..meeting import Meeting
 from ..memory.inventory import Inventory
 from ..reports import Placement
 from . import fit, guards, pending
-from .meeting import Meeting
 from .options import Options
 from .target import Target
+
+_ALONE = " to gather weights; weights='sharded' needs no other rank"
 
 
 @dataclass
@@ -47,7 +49,7 @@ def check(target: Target, options: Options, inventory: Inventory) -> Plan:
 
     groups = list({id(s.group): s.group for s in moved.values() if s.group is not None and s.ranks > 1}.values())
     writers = [rank for facts in target.engines for rank in features.checkpoint_ranks(facts.engine)]
-    meeting = Meeting([*_ranks_in(groups), *writers], options.timeout)
+    meeting = Meeting([*_ranks_in(groups), *writers], options.timeout, "this teardown", _ALONE)
     destination = _destination(placement, meeting.rank)
     stays = placement == "device" and options.weights != "device" and _is_plain(target)
     layout = [

@@ -9,11 +9,11 @@ from .._compat import accelerator, parameters, partitions
 from .._compat.accelerator import HOST
 from .._compat.spread import Spread
 from ..errors import DoesNotFitError, RankError
+from ..meeting import RankFailedError
 from ..memory import caches, packing, room
 from ..reports import format_bytes
 from . import fit, pending, progress
 from .collectives import Gatherer
-from .meeting import RankFailedError
 from .preflight import Plan
 from .target import Target
 

@@ -10,13 +10,15 @@ import torch
 from torch import nn
 
 from .._compat import accelerator, engines, nvme, partitions
+from ..diagnose import survivors
 from ..errors import DeepSpeedCleanError, TeardownError
+from ..meeting import DEFAULT_TIMEOUT
 from ..memory import caches, packing, readings
 from ..memory.inventory import Entry, Inventory, total_bytes
 from ..reports import Survivor, TeardownReport
 from . import graphs, preflight, secure, steps, tombstone, weights
 from . import target as targets
-from .options import DEFAULT_TIMEOUT, Options, Weights, validate
+from .options import Options, Weights, validate
 from .target import Target
 
 # Scalars such as a gradient norm that the user kept are not worth a line in the report, let alone a collection.
@@ -75,6 +77,7 @@ def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list
     epitaphs = [_begin(facts) for facts in target.engines]
     ceiling = before.allocated + max((param.nbytes for param in target.params), default=0)
     swap_files = {param: path for param in target.partitioned if (path := nvme.parameter_file(param))}
+    explained: list[Survivor] = []
     failures = _run_steps(
         {
             "stop the engine": lambda: steps.stop_engines(target),
@@ -94,21 +97,21 @@ def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list
             "collect survivors": lambda: _collect_survivors(target, inventory),
             "return device memory": lambda: _return_device_memory(target, ceiling),
             "return host memory": caches.empty_host_caches,
+            "explain the survivors": lambda: explained.extend(survivors.explain(_survivors(target, inventory))),
         }
     )
 
-    survivors, weights_bytes = _survivors(target, inventory), total_bytes(weights.kept(target))
     held = sum(entry.nbytes for entry in inventory.entries.values())
     report = TeardownReport(
         rank=plan.meeting.rank,
         stage=target.engines[-1].stage if target.engines else None,
         weights=plan.placement,
         master=options.master,
-        weights_bytes=weights_bytes,
+        weights_bytes=total_bytes(weights.kept(target)),
         freed_bytes=max(held - sum(entry.nbytes for entry in inventory.alive(())) - _new_bytes(target, inventory), 0),
         before=before,
         after=readings.take(),
-        survivors=tuple(Survivor(name=each.name, place=each.place, nbytes=each.nbytes) for each in survivors),
+        survivors=tuple(explained),
         failed_steps=tuple(failures),
         notes=tuple(plan.notes),
         seconds=time.perf_counter() - started,
@@ -125,14 +128,15 @@ def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list
 def _take_inventory(target: Target) -> Inventory:
     inventory = Inventory()
     for tensor in weights.kept(target):
-        inventory.add("the weights' old storage", tensor)
-    inventory.add_parts(target.parts)
+        inventory.add("the weights' old storage", tensor, "weights")
     for param in target.params:
         if partitions.is_partitioned(param):
-            inventory.add("a gathered parameter", param)
-            inventory.add_helper("the NVMe swapper", nvme.swapper_of(param))
+            inventory.add("a gathered parameter", param, "gathered_parameters")
         if param.grad is not None:
-            inventory.add("a gradient", param.grad)
+            inventory.add("a gradient", param.grad, "gradients")
+    inventory.add_parts(target.parts)
+    for param in target.partitioned:
+        inventory.add_helper("the NVMe swapper", nvme.swapper_of(param), "offload_buffers")
     return inventory
 
 

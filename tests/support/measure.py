@@ -64,3 +64,10 @@ def resources():
         "threads": len(os.listdir("/proc/self/task")),
         "groups": len(dist.distributed_c10d._world.pg_map),
     }
+
+
+def pinned_rounding():
+    """PyTorch rounds each pinned allocation up to a power of two. This is the excess, over the storages in sight."""
+    tensors = [found for found in gc.get_objects() if issubclass(type(found), torch.Tensor)] if pinned() else []
+    sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors if t.is_pinned()}
+    return sum((1 << (size - 1).bit_length()) - size for size in sizes.values() if size)

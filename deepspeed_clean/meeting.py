@@ -8,17 +8,28 @@ writes the outcome with an atomic compare-and-set. So either all ranks go on or 
 """
 
 import json
+import math
 import time
 from collections.abc import Callable, Iterable
+from datetime import timedelta
+from numbers import Real
 from typing import Any
 
 import torch.distributed as dist
 
-from .._compat import pytorch
-from ..errors import RankError
+from ._compat import pytorch
+from .errors import OptionError, RankError
 
+DEFAULT_TIMEOUT = 600.0
 _MET, _CALLED_OFF = "met", "called off"
 _LONGEST_PAUSE = 0.02
+
+
+def seconds_in(timeout: float | timedelta) -> float:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < seconds < math.inf:
+        raise OptionError(f"timeout must be a positive, finite number of seconds or a timedelta, not {timeout!r}.")
+    return float(seconds)
 
 
 class RankFailedError(RankError):
@@ -26,9 +37,10 @@ class RankFailedError(RankError):
 
 
 class Meeting:
-    """The ranks that take part in one teardown. With one rank, nothing is sent."""
+    """The ranks that take part in one call. With one rank, nothing is sent."""
 
-    def __init__(self, ranks: Iterable[int], timeout: float) -> None:
+    def __init__(self, ranks: Iterable[int], timeout: float, occasion: str, advice: str = "") -> None:
+        self._occasion, self._advice = occasion, advice
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.ranks = sorted({self.rank, *ranks})
         self.timeout = timeout
@@ -43,7 +55,9 @@ class Meeting:
             raise RankError(f"Lost contact with the other ranks; has rank 0 exited? ({error})") from error
         topics, messages = zip(*map(json.loads, posts), strict=True)
         if set(topics) != {topic}:
-            raise RankFailedError(f"The ranks are at different points of teardown: {topics}. Call it again on each.")
+            raise RankFailedError(
+                f"The ranks are at different points of {self._occasion}: {topics}. Call it again on each."
+            )
         return dict(zip(self.ranks, messages, strict=True))
 
     def together(self, topic: str, action: Callable[[], None]) -> None:
@@ -88,8 +102,8 @@ class Meeting:
             if time.monotonic() >= deadline:
                 absent = [rank for rank, key in zip(self.ranks, keys, strict=True) if not store.check([key])]
                 raise RankError(
-                    f"Rank(s) {absent} did not join this teardown within the timeout of {self.timeout:g} s. "
-                    "Gathering weights needs every rank to make the same call; weights='sharded' needs no other rank."
+                    f"Rank(s) {absent} did not join {self._occasion} within the timeout of {self.timeout:g} s. "
+                    f"Every rank must make the same call{self._advice}."
                 )
 
 

@@ -1,0 +1,1 @@
+"""Telling where the memory is, and who holds it."""

@@ -1,0 +1,59 @@
+"""`memory_report()`: an engine's bytes, by role and by place."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from .._compat import census, engines
+from ..errors import DestroyedError, OptionError
+from ..meeting import DEFAULT_TIMEOUT, Meeting, seconds_in
+from ..memory import owners, readings
+from ..reports import PLACES, ROLES, MemoryReport, Readings
+
+
+def memory_report(
+    engine: nn.Module | None = None, *, merge_ranks: bool = False, timeout: float | timedelta = DEFAULT_TIMEOUT
+) -> MemoryReport:
+    """Needs every rank only with `merge_ranks`. Counts the storages that an engine and its model hold.
+
+    Args:
+        engine: An engine, or a model with every engine on it. By default, all of this process's engines.
+        merge_ranks: Sum over all ranks, and list each rank's total.
+        timeout: How many seconds to wait for the other ranks.
+    """
+    seconds = seconds_in(timeout)
+    models, chosen = _subjects(engine)
+    places = {role: dict.fromkeys(PLACES, 0) for role in ROLES}
+    for entry in owners.take_stock(owners.named_tensors(models), chosen).entries.values():
+        places[entry.role][entry.place] += entry.nbytes
+    everyone = range(dist.get_world_size()) if merge_ranks and dist.is_initialized() else ()
+    meeting = Meeting(everyone, seconds, "memory_report(merge_ranks=True)")
+    ranks = meeting.exchange("memory_report", [places, dict(readings.take()), len(chosen)])
+    tables, processes, counts = zip(*ranks.values(), strict=True)
+    merged = {role: {place: sum(table[role][place] for table in tables) for place in PLACES} for role in ROLES}
+    return MemoryReport(
+        engines=max(counts),
+        roles={role: sum(merged[role].values()) for role in ROLES},
+        places=merged,
+        ranks={rank: sum(sum(row.values()) for row in table.values()) for rank, (table, _, _) in ranks.items()},
+        process=Readings(**{name: sum(each[name] for each in processes) for name in Readings.model_fields}),
+    )
+
+
+def _subjects(thing: Any) -> tuple[list[nn.Module], list[Any]]:
+    """The models and the engines to count. An engine after a plain `destroy()` still holds memory, so it counts."""
+    whole = census.with_models()
+    if thing is None:
+        return list(whole.values()), list(whole)
+    if not isinstance(thing, nn.Module):
+        raise OptionError(f"Expected a DeepSpeed engine, a torch.nn.Module or None, not {type(thing).__name__}.")
+    if not isinstance(thing, census.ENGINE_CLASSES):
+        return [thing], [engine for engine, model in whole.items() if model is thing]
+    if (model := engines.model_of(thing)) is not None:
+        return [model], [thing]
+    try:
+        return [thing.module], []  # type: ignore[list-item]
+    except DestroyedError:
+        return [], []

@@ -1,0 +1,132 @@
+"""A breadth-first walk over the heap that can tell how it reached each object.
+
+It takes objects in batches, so that nearly all the work is done by built-in functions, and remembers only the batch
+that led to each. The exact parent is looked up for the few objects on a chain.
+"""
+
+import gc
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
+from itertools import compress, filterfalse, repeat
+from operator import is_
+from typing import Any
+
+import torch
+
+from .._compat import references
+
+_BATCH = 1024
+_ROOT = -1
+
+
+class Walk:
+    """`goal_of` is asked about tensors and storages, and `goals` has the ids of other objects that end a chain."""
+
+    def __init__(self, goals: dict[int, Hashable], goal_of: Callable[[Any], Hashable | None], deadline: float) -> None:
+        self.goals, self._goal_of, self._deadline = dict(goals), goal_of, deadline
+        self.hits: list[tuple[Any, Any]] = []  # A holder, and the goal that it refers to directly.
+        self.hidden: dict[int, list[tuple[str, Any]]] = {}  # By holder: its references that run through C++.
+        self.found: dict[int, Any] = {}  # The goal objects met so far.
+        self.origins: dict[int, int] = {}
+        self.complete = True
+        self.follows_arrays = False  # Looking for NumPy arrays makes the walk a third slower.
+        self._queue: deque[list[Any]] = deque()
+        self._batches: list[list[Any]] = []
+        self._kinds: dict[int, Any] = {}  # By class id: what reads its hidden references, if anything.
+
+    def admit_roots(self, roots: list[Any]) -> None:
+        self._admit({id(root): root for root in roots}, _ROOT)
+
+    def close(self, objects: list[Any]) -> None:
+        """Never look into these."""
+        for each in objects:
+            self.origins.setdefault(id(each), _ROOT)
+
+    def explore(self, until: Callable[[], bool]) -> None:
+        """Visit what the roots lead to, apart from what has been visited before."""
+        queue = self._queue
+        while queue and not until():
+            if time.monotonic() > self._deadline:
+                self.complete = False
+                return
+            self._batches.append(batch := queue.popleft())
+            referents = _worth_visiting(self._referents(batch), self.follows_arrays)
+            self._admit(referents, len(self._batches) - 1)
+            if not referents.keys().isdisjoint(self.found.keys()):
+                for holder in batch:
+                    held = {id(each): each for each in self._referents([holder]) if id(each) in self.found}
+                    self.hits += [(holder, goal) for goal in held.values()]
+
+    def forget(self) -> None:
+        """The walk has visited objects that refer to it, so without this it would last until a collection."""
+        for held in (self.hits, self.hidden, self.found, self._queue, self._batches):
+            held.clear()
+
+    def chain_to(self, thing: Any) -> list[Any]:
+        """The objects from a root to this one."""
+        chain = [thing]
+        while (number := self.origins[id(chain[-1])]) != _ROOT:
+            parents = (each for each in self._batches[number] if id(chain[-1]) in map(id, self._referents([each])))
+            if (parent := next(parents, None)) is None:  # Another thread has changed it.
+                break
+            chain.append(parent)
+        return chain[::-1]
+
+    def _referents(self, batch: list[Any]) -> list[Any]:
+        referents = gc.get_referents(*batch)
+        for key in filter(self.hidden.__contains__, map(id, batch)):
+            referents += [found for _, found in self.hidden[key]]
+        return referents
+
+    def _admit(self, by_id: dict[int, Any], origin: int) -> None:
+        """Note the objects that are new, and queue those to look into."""
+        keys = list(filterfalse(self.origins.__contains__, by_id))
+        self.origins.update(zip(keys, repeat(origin)))
+        fresh = list(map(by_id.__getitem__, keys))
+        class_ids = list(map(id, map(type, fresh)))  # A metaclass may define `__hash__` and `__eq__`.
+        if unknown := set(class_ids).difference(self._kinds):
+            examples = dict(zip(class_ids, fresh, strict=True))
+            self._kinds.update((key, _reader_for(type(examples[key]))) for key in unknown)
+        for each in compress(fresh, map(self._kinds.__getitem__, class_ids)):
+            self._inspect(each)
+        goals = {key: by_id[key] for key in self.goals.keys() & by_id.keys()}
+        self.found.update(goals)
+        fresh = [each for each in fresh if id(each) not in goals] if goals else fresh
+        if self._queue and len(self._queue[-1]) + len(fresh) <= _BATCH:
+            self._queue[-1] += fresh
+        else:
+            self._queue += (fresh[start : start + _BATCH] for start in range(0, len(fresh), _BATCH))
+
+    def _inspect(self, thing: Any) -> None:
+        read = self._kinds[id(type(thing))]
+        if read in (references.of_tensor, _nothing) and (goal := self._goal_of(thing)) is not None:
+            self.goals[id(thing)] = goal
+        if hidden := list(read(thing)):
+            self.hidden[id(thing)] = hidden
+
+
+def _worth_visiting(objects: list[Any], arrays: bool) -> dict[int, Any]:
+    """By id. Most references are to strings and numbers, which the collector does not track.
+
+    Nor does it track a NumPy array, or a container of nothing else, though an array can hold a tensor.
+    """
+    level = list(filterfalse(gc.is_tracked, objects)) if arrays else []
+    while level and not any(map(is_, map(type, level), repeat(references.ARRAY))):
+        level = gc.get_referents(*level)
+    chosen = objects if level else list(filter(gc.is_tracked, objects))
+    return dict(zip(map(id, chosen), chosen, strict=True))
+
+
+def _nothing(storage: Any) -> Iterable[tuple[str, Any]]:
+    return ()
+
+
+def _reader_for(kind: type) -> Callable[[Any], Iterable[tuple[str, Any]]] | None:
+    if references.is_tensor_class(kind):
+        return references.of_tensor
+    if kind is torch.UntypedStorage:
+        return _nothing
+    if kind is references.ARRAY:
+        return references.of_array
+    return references.of_node if references.is_node_class(kind) else None

@@ -1,0 +1,78 @@
+"""The picture of a `SegmentsReport`: a bar for each segment, coloured by role."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from ..errors import DeepSpeedCleanError, OptionError
+from .base import format_bytes
+from .segments import Segment, SegmentsReport
+
+_BARS = 24
+_MIB = 2**20
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+_STYLES: dict[str, dict[str, Any]] = {
+    "weights": {"color": "#0072B2"},
+    "master_weights": {"color": "#56B4E9"},
+    "optimizer_state": {"color": "#009E73"},
+    "gradients": {"color": "#E69F00"},
+    "buckets": {"color": "#F0E442"},
+    "gathered_parameters": {"color": "#CC79A7"},
+    "offload_buffers": {"color": "#8C6D31"},
+    "other": {"color": "#333333"},
+    "stranded": {"color": "white", "edgecolor": "#D55E00", "hatch": "////", "linewidth": 0.6},
+    "releasable": {"color": "#DDDDDD"},
+}
+
+
+def draw(report: SegmentsReport, path: str | os.PathLike[str] | None) -> Any:
+    if path is not None and Path(path).suffix.lower() not in (".png", ".svg"):
+        raise OptionError(f"The path must end in .png or .svg, not {str(path)!r}.")
+    if not report.segments:
+        raise DeepSpeedCleanError(f"There are no segments to draw: {report.reason or 'the allocator holds none'}.")
+    try:
+        from matplotlib.figure import Figure  # Not pyplot, which would keep every figure alive.
+    except ImportError:
+        raise DeepSpeedCleanError("Drawing needs matplotlib: pip install 'deepspeed-clean[plot]'.") from None
+
+    bars = _bars(report.segments)
+    figure = Figure(figsize=(10, 1.6 + 0.26 * len(bars)), layout="constrained")
+    axes, left = figure.subplots(), [0.0] * len(bars)
+    for part, style in _STYLES.items():
+        widths = [sizes[part] / _MIB for _, sizes in bars]
+        if rows := [row for row, width in enumerate(widths) if width]:
+            starts = [left[row] for row in rows]
+            axes.barh(rows, [widths[row] for row in rows], left=starts, label=part.replace("_", " "), **style)
+            left = [start + width for start, width in zip(left, widths, strict=True)]
+    axes.set_yticks(range(len(bars)), [label for label, _ in bars], fontsize=8, parse_math=False)
+    axes.set(xlabel="MiB", ylim=(len(bars) - 0.4, -0.6))
+    axes.spines[["top", "right"]].set_visible(False)
+    totals = (f"{format_bytes(getattr(report, name))} {name}" for name in ("allocated", "stranded", "releasable"))
+    figure.suptitle(f"GPU {report.device}, by segment: {', '.join(totals)}", fontsize=11)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=9)
+    if path is not None:
+        figure.savefig(path, dpi=110)
+    return figure
+
+
+def _bars(segments: tuple[Segment, ...]) -> list[tuple[str, Counter[str]]]:
+    """The largest segments, each named for its largest owner, and one bar for all the others."""
+    ordered = sorted(segments, key=lambda each: -each.size)
+    bars = [(_label(each), _sizes(each)) for each in ordered[:_BARS]]
+    if rest := ordered[_BARS:]:
+        bars.append((f"{len(rest)} smaller segments", sum(map(_sizes, rest), Counter())))
+    return bars
+
+
+def _label(segment: Segment) -> str:
+    name = segment.owners[0].name if segment.owners else "unnamed blocks" if segment.allocated else "empty"
+    return name if len(name) <= 48 else f"{name[:22]}...{name[-23:]}"
+
+
+def _sizes(segment: Segment) -> Counter[str]:
+    sizes: Counter[str] = Counter(stranded=segment.stranded, releasable=segment.releasable, other=segment.allocated)
+    for owner in segment.owners:
+        sizes["other"] -= owner.nbytes
+        sizes[owner.role] += owner.nbytes
+    return sizes

@@ -185,12 +185,12 @@ def _first_outside(frame: FrameType | None) -> FrameType | None:
 
 
 def _program_variables() -> list[tuple[str, Any]]:
-    """Every local variable under its name, and every module's globals."""
+    """Every module's globals, and every local variable. In that order: notebooks have `__main__`'s in a local too."""
     frames = list(_frames(ours=False))
     roots = [(wording.variable(k, f), value) for f in frames for k, value in introspection.variables(f).items()]
     spaces = [(str(frame.f_globals.get("__name__", "<globals>")), frame.f_globals) for frame in frames]
     spaces += [(name, introspection.namespace(module)) for name, module in list(sys.modules.items())]
-    return roots + [(name + wording.GLOBALS, space) for name, space in spaces]
+    return [(name + wording.GLOBALS, space) for name, space in spaces] + roots
 
 
 def _held_outside(objects: list[Any]) -> list[Any]:

@@ -46,7 +46,7 @@ def draw(report: SegmentsReport, path: str | os.PathLike[str] | None) -> Any:
             axes.barh(rows, [widths[row] for row in rows], left=starts, label=part.replace("_", " "), **style)
             left = [start + width for start, width in zip(left, widths, strict=True)]
     axes.set_yticks(range(len(bars)), [label for label, _ in bars], fontsize=8, parse_math=False)
-    axes.set(xlabel="MiB", ylim=(len(bars) - 0.4, -0.6))
+    axes.set(xlabel="MiB", xlim=(0, 1.01 * max(left)), ylim=(len(bars) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
     totals = (f"{format_bytes(getattr(report, name))} {name}" for name in ("allocated", "stranded", "releasable"))
     figure.suptitle(f"GPU {report.device}, by segment: {', '.join(totals)}", fontsize=11)

@@ -115,5 +115,8 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not torch._is_functional_tensor(tensor) and torch._C._has_storage(tensor)
 
 
-def storage_size(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().nbytes() if is_ordinary(tensor) else 0
+def has_storage_of(tensor: torch.Tensor, nbytes: int) -> bool:
+    """At least. Asking a tensor for its storage makes a Python object that stays, so small ones are not asked."""
+    if type(tensor) is torch.Tensor and tensor.numel() * tensor.element_size() < nbytes and not tensor._is_view():
+        return False
+    return is_ordinary(tensor) and tensor.untyped_storage().nbytes() >= nbytes

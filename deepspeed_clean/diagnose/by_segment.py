@@ -9,7 +9,7 @@ from .._compat import census, pytorch
 from ..errors import DeepSpeedCleanError, OptionError
 from ..memory import allocator, owners
 from ..memory import native as loader
-from ..memory.inventory import Entry, describe, has_storage
+from ..memory.inventory import Entry, describe
 from ..memory.summaries import Match, Summary
 from ..reports import Owner, Segment, SegmentsReport
 
@@ -82,11 +82,7 @@ def _entries() -> list[Entry]:
     modules = [module for module in modules if not issubclass(type(module), census.ENGINE_CLASSES)]
     inventory = owners.take_stock(owners.named_tensors(modules), list(census.with_models()))
     for each in found:
-        if (
-            issubclass(type(each), torch.Tensor)
-            and pytorch.storage_size(each) >= _SMALLEST_NAMED
-            and has_storage(each)
-        ):
+        if issubclass(type(each), torch.Tensor) and pytorch.has_storage_of(each, _SMALLEST_NAMED):
             inventory.add(describe(each), each)
     return [entry for entry in inventory.entries.values() if entry.place == "device"]
 

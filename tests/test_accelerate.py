@@ -1,6 +1,7 @@
 """`release(accelerator)`."""
 
 import gc
+import pickle
 
 import accelerate
 import pytest
@@ -115,3 +116,11 @@ def test_an_accelerator_without_engines_says_so(ranks):
     accelerator = accelerate.Accelerator()
     assert "holds no engine" in str(deepspeed_clean.release(accelerator))
     assert accelerator.distributed_type == accelerate.Accelerator().distributed_type
+
+
+def test_a_released_accelerator_can_be_pickled(ranks):
+    accelerator = hf.accelerator(2)
+    hf.prepared(accelerator, hf.llama())
+    deepspeed_clean.release(accelerator)
+    copy = pickle.loads(pickle.dumps(accelerator))
+    assert hf.prepared(copy, hf.llama())[0].zero_optimization_stage() == 2

@@ -87,6 +87,7 @@ def test_the_engines_of_fit_and_test_are_both_released(ranks, stage, patched):
     def run():
         trainer = lit.fitted(stage)
         module, trained = trainer.lightning_module, weights(trainer.lightning_module)
+        module.to(device())  # Lightning has moved the buffers to the host, and ZeRO-3 would not move them back.
         trainer.test(module, lit.loader(), verbose=False)
         deepspeed_clean.release(trainer)
         assert_weights(module, trained)

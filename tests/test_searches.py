@@ -14,9 +14,9 @@ from support.training import assert_weights, weights
 pytest.importorskip("optuna")
 
 
-def search(stage, trials, **options):
+def search(stage, trials, levels=None, **options):
     """Returns the Trainer, the best trial, and the MiB in use as each trial began to load its model."""
-    levels = []
+    levels = [] if levels is None else levels
 
     def model_init():
         levels.append(measure.settled() / measure.MIB)
@@ -70,3 +70,14 @@ def test_a_model_that_was_kept_from_an_earlier_run_keeps_its_weights(ranks, stag
     assert trainer.model is not first
     deepspeed_clean.release(first)
     assert_weights(first, trained)
+
+
+def test_a_trial_that_fails_is_freed_too(ranks):
+    deepspeed_clean.patch()
+
+    def fail(metrics):
+        raise MemoryError
+
+    with pytest.raises(ValueError, match="No trials are completed"):
+        search(3, 3, levels := [], compute_objective=fail, catch=(MemoryError,))
+    assert levels[-1] - levels[-2] < 1, levels

@@ -269,3 +269,34 @@ def test_a_scope_does_not_mask_the_error_of_a_trainers_constructor(ranks):
     with pytest.raises(RuntimeError, match="requires either"), deepspeed_clean.scope():
         hf.trained(2)
         hf.trainer(2, model=lambda: None)
+
+
+@zero2_and_zero3
+@pytest.mark.parametrize("how", ["release", "patch"])
+def test_the_same_trainer_can_resume_from_its_checkpoint(ranks, stage, how):
+    trainer = hf.trained(stage, max_steps=3, save_strategy="steps", save_steps=2)
+    finished = weights(trainer.model)
+    deepspeed_clean.release(trainer) if how == "release" else deepspeed_clean.patch()
+
+    trainer.train(resume_from_checkpoint=f"{trainer.args.output_dir}/checkpoint-2")
+
+    deepspeed_clean.release(trainer)
+    assert_weights(trainer.model, finished)
+
+
+@two_ranks
+def test_rank_0_alone_can_keep_and_save_the_weights(ranks, tmp_path):
+    trainer = hf.trained(3)
+    trained = weights(trainer.model)
+    deepspeed_clean.release(trainer, weights="rank0")
+    trainer.save_model(tmp_path)
+    torch.distributed.barrier()
+    assert_weights(reloaded(tmp_path), trained)
+
+
+def test_unpatch_restores_the_trainer(ranks):
+    original = transformers.Trainer.train
+    deepspeed_clean.patch()
+    assert transformers.Trainer.train is not original
+    deepspeed_clean.unpatch()
+    assert transformers.Trainer.train is original

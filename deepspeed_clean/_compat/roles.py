@@ -23,7 +23,7 @@ _PATTERNS: tuple[tuple[str, Role], ...] = (
     ("^state$", "optimizer_state"),
     ("ipg|bucket", "buckets"),
     ("buffer.*offload|offload.*buffer|swapper|pin(ned)?_.*buffer", "offload_buffers"),
-    ("grad", "gradients"),
+    ("grad(?!_norm)", "gradients"),
     ("^lp_param_buffer|flat_cpu_memory|(bit16|bf16|fp16)_.*groups", "weights"),
 )
 

@@ -9,7 +9,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from itertools import compress, filterfalse, repeat
-from operator import is_
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from .._compat import references
 
 _BATCH = 1024
 _ROOT = -1
+_ON_THE_WAY_TO_ARRAYS = frozenset(map(id, (dict, tuple, references.ARRAY)))
 
 
 class Walk:
@@ -30,7 +30,7 @@ class Walk:
         self.found: dict[int, Any] = {}  # The goal objects met so far.
         self.origins: dict[int, int] = {}
         self.complete = True
-        self.follows_arrays = False  # Looking for NumPy arrays makes the walk a third slower.
+        self.follows_arrays = False  # Looking for NumPy arrays makes the walk slower.
         self._queue: deque[list[Any]] = deque()
         self._batches: list[list[Any]] = []
         self._kinds: dict[int, Any] = {}  # By class id: what reads its hidden references, if anything.
@@ -111,10 +111,10 @@ def _worth_visiting(objects: list[Any], arrays: bool) -> dict[int, Any]:
 
     Nor does it track a NumPy array, or a container of nothing else, though an array can hold a tensor.
     """
-    level = list(filterfalse(gc.is_tracked, objects)) if arrays else []
-    while level and not any(map(is_, map(type, level), repeat(references.ARRAY))):
-        level = gc.get_referents(*level)
-    chosen = objects if level else list(filter(gc.is_tracked, objects))
+    chosen = list(filter(gc.is_tracked, objects))
+    if arrays:
+        untracked = list(filterfalse(gc.is_tracked, objects))
+        chosen += compress(untracked, map(_ON_THE_WAY_TO_ARRAYS.__contains__, map(id, map(type, untracked))))
     return dict(zip(map(id, chosen), chosen, strict=True))
 
 

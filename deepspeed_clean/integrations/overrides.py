@@ -11,6 +11,9 @@ class _Override:
         self.owner, self.name, self.function = weakref.ref(owner), name, function
         self.shadowed = vars(owner).get(name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Override, (self.owner(), self.name, self.function), {"shadowed": self.shadowed}
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner = self.owner()
         original = self.shadowed or MethodType(getattr(type(owner), self.name), owner)

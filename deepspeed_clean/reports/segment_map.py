@@ -36,7 +36,9 @@ def draw(report: SegmentsReport, path: str | os.PathLike[str] | None) -> Any:
     except ImportError:
         raise DeepSpeedCleanError("Drawing needs matplotlib: pip install 'deepspeed-clean[plot]'.") from None
 
-    bars = _bars(report.segments)
+    # After a backward pass most segments are empty, and would crowd out those that tell something.
+    shown = [each for each in report.segments if each.releasable < each.size] or list(report.segments)
+    bars = _bars(shown)
     figure = Figure(figsize=(10, 1.6 + 0.26 * len(bars)), layout="constrained")
     axes, left = figure.subplots(), [0.0] * len(bars)
     for part, style in _STYLES.items():
@@ -49,14 +51,16 @@ def draw(report: SegmentsReport, path: str | os.PathLike[str] | None) -> Any:
     axes.set(xlabel="MiB", xlim=(0, 1.01 * max(left)), ylim=(len(bars) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
     totals = (f"{format_bytes(getattr(report, name))} {name}" for name in ("allocated", "stranded", "releasable"))
-    figure.suptitle(f"GPU {report.device}, by segment: {', '.join(totals)}", fontsize=11)
+    empty = len(report.segments) - len(shown)
+    left_out = f" ({empty} empty segments are not drawn)" if empty else ""
+    figure.suptitle(f"GPU {report.device}: {', '.join(totals)}{left_out}", fontsize=11)
     figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=9)
     if path is not None:
         figure.savefig(path, dpi=110)
     return figure
 
 
-def _bars(segments: tuple[Segment, ...]) -> list[tuple[str, Counter[str]]]:
+def _bars(segments: list[Segment]) -> list[tuple[str, Counter[str]]]:
     """The largest segments, each named for its largest owner, and one bar for all the others."""
     ordered = sorted(segments, key=lambda each: -each.size)
     bars = [(_label(each), _sizes(each)) for each in ordered[:_BARS]]

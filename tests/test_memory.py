@@ -1,6 +1,7 @@
 """Teardown frees everything while the user still holds every handle."""
 
 import gc
+import sys
 import weakref
 
 import pytest
@@ -141,3 +142,10 @@ def test_state_in_a_garbage_cycle_is_collected(ranks):
 
     assert reference() is None
     assert report.survivors == ()
+
+
+def test_attribute_dictionaries_shrink_back(ranks):
+    run = Setup(3).trained()
+    deepspeed_clean.release(run.engine)
+    for each in (*run.model.modules(), *run.model.parameters()):
+        assert sys.getsizeof(vars(each)) <= sys.getsizeof(dict(vars(each).items()))

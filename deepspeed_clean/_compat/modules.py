@@ -124,3 +124,4 @@ def strip(module: nn.Module, *, leaf: bool, keep: dict[str, Any]) -> None:
     state.update(keep)
     if has_zero3_engine(module):
         state["_parameters"] = dict(module._parameters.items())
+        pytorch.shrink_attributes(module)

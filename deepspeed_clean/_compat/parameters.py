@@ -98,3 +98,4 @@ def strip_shard(param: torch.Tensor) -> None:
         for cell, _ in closures.cells(state["all_gather"], 0):
             del cell.cell_contents
     _drop(param, [name for name in _SHARD_FUNCTIONS if closures.is_deepspeeds(state.get(name))])
+    pytorch.shrink_attributes(param)

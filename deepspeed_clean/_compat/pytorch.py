@@ -40,6 +40,11 @@ def forget_empty_gradient_hooks(param: torch.Tensor) -> None:
             setattr(param, table, None)
 
 
+def shrink_attributes(thing: torch.Tensor | nn.Module) -> None:
+    """A dictionary keeps its size when entries go, and ZeRO-3 adds a kilobyte to each parameter's and module's."""
+    object.__setattr__(thing, "__dict__", dict(vars(thing).items()))
+
+
 def forget_call_arguments(frame: FrameType) -> None:
     """A module with hooks runs in a closure over its inputs, which a finished frame keeps even when cleared."""
     if frame.f_globals is vars(nn.modules.module) and frame.f_code.co_name == "inner":

@@ -147,5 +147,5 @@ def test_state_in_a_garbage_cycle_is_collected(ranks):
 def test_attribute_dictionaries_shrink_back(ranks):
     run = Setup(3).trained()
     deepspeed_clean.release(run.engine)
-    for each in (*run.model.modules(), *run.model.parameters()):
-        assert sys.getsizeof(vars(each)) <= sys.getsizeof(dict(vars(each).items()))
+    sizes = [sys.getsizeof(vars(each)) for each in (*run.model.modules(), *run.model.parameters())]
+    assert max(sizes) < 900  # ZeRO-3 grows a parameter's to 1.5 KiB.

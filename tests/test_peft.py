@@ -14,7 +14,7 @@ from support.training import weights
 
 
 def train_merge_and_reload(kind, source, task, targets, folder):
-    args = hf.arguments(hf.config(3, offload=True), learning_rate=0.01)
+    args = hf.arguments(hf.config(3, offload=True), learning_rate=0.01, per_device_train_batch_size=1)
     lora = peft.LoraConfig(task_type=task, r=4, target_modules=targets)
     model = peft.get_peft_model(kind.from_pretrained(source), lora)
     assert not hf.is_whole(model)

@@ -300,3 +300,15 @@ def test_unpatch_restores_the_trainer(ranks):
     assert transformers.Trainer.train is not original
     deepspeed_clean.unpatch()
     assert transformers.Trainer.train is original
+
+
+def test_a_trainer_that_was_given_another_model_releases_the_old_one_too(ranks):
+    trainer = hf.trained(3)
+    old, trained = trainer.model, weights(trainer.model)
+    trainer.model = hf.llama(seed=1)
+
+    deepspeed_clean.release(trainer)
+    trainer.train()
+
+    assert trainer.deepspeed.module is trainer.model
+    assert_weights(old, trained)

@@ -52,7 +52,7 @@ def variables(frame: FrameType) -> dict[str, Any]:
     # Before Python 3.13 the frame keeps `f_locals`, a copy that would outlive a later `del`. It is emptied unless it
     # is in use: by a debugger, which writes it back, or as someone's `locals()`.
     is_copy = type(shown) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_copy and frame.f_trace is None and sys.getrefcount(shown) <= 3:
+    if is_copy and sys.gettrace() is sys.getprofile() is frame.f_trace is None and sys.getrefcount(shown) <= 3:
         code = frame.f_code
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             shown.pop(name, None)

@@ -8,7 +8,7 @@ from .._compat import references
 from ..memory import allocator, native
 from ..memory.inventory import Entry
 from ..reports import Survivor
-from .holders import IN_CPP, Search
+from .search import IN_CPP, Search
 
 _SECONDS = 3
 

@@ -4,8 +4,10 @@ A released Trainer saves and evaluates its plain model. Its next `train()` start
 """
 
 import copy
+import functools
+import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import deepspeed
@@ -19,22 +21,24 @@ from .framework import Framework, Holding, add_engine
 _HELPERS = "_deepspeed_clean_helpers"
 
 
-def _slots(trainer: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """Container, key and value of each place where a Trainer may keep an engine.
+def _slots(trainer: Any, wanted: Callable[[Any], bool]) -> list[tuple[Any, Any, Any]]:
+    """Container, key and value of what is wanted, in the places where a Trainer may keep an engine.
 
     TRL's names differ from trainer to trainer (`ref_model`, `teacher_models`, `reward_funcs`), so all are searched.
     """
-    for holder in (trainer, trainer.callback_handler, *trainer.callback_handler.callbacks):
-        state = getattr(holder, "__dict__", {})
-        for name, value in list(state.items()):
-            yield state, name, value
-            if type(value) in (list, dict):
-                entries = value.items() if isinstance(value, dict) else enumerate(value)
-                yield from ((value, key, entry) for key, entry in entries)
+    holders = (trainer, trainer.callback_handler, *trainer.callback_handler.callbacks)
+    states = [getattr(holder, "__dict__", {}) for holder in holders]
+    inner = [value for state in states for value in state.values() if type(value) in (list, dict)]
+    return [
+        (container, key, value)
+        for container in (*states, *inner)
+        for key, value in (container.items() if isinstance(container, dict) else enumerate(container))
+        if wanted(value)
+    ]
 
 
 def _engines(trainer: Any) -> list[Any]:
-    held = [value for _, _, value in _slots(trainer) if is_engine(value)]
+    held = [value for _, _, value in _slots(trainer, is_engine)]
     return [*held, *accelerate.prepared_engines(trainer.accelerator)]
 
 
@@ -66,12 +70,12 @@ def holdings(trainer: Any) -> list[Holding]:
 
 def forget_main_engines(trainer: Any) -> None:
     main = _main_model(trainer)
-    for container, key, value in list(_slots(trainer)):
-        if is_engine(value) and model_behind(value) is main:
+    for container, key, value in _slots(trainer, is_engine):
+        if model_behind(value) is main:
             container[key] = None
     for holder in (trainer, trainer.callback_handler):
         holder.model, holder.optimizer, holder.lr_scheduler = main, None, None
-    trainer.model_wrapped = main
+    trainer.model_wrapped, trainer.deepspeed = main, None
     accelerate.forget(trainer.accelerator, trainer.args.deepspeed_plugin)
 
 
@@ -80,8 +84,8 @@ def forget(trainer: Any) -> None:
         forget_main_engines(trainer)
         trainer.is_deepspeed_enabled = False
         overrides.put(trainer, "train", _train)
-    for container, key, value in list(_slots(trainer)):
-        if is_engine(value) and (epitaph := epitaph_of(value)):
+    for container, key, value in _slots(trainer, is_engine):
+        if epitaph := epitaph_of(value):
             model = container[key] = epitaph.living_model()
             if model is not None and epitaph.config is not None:
                 _helpers(trainer)[model] = epitaph.config
@@ -106,11 +110,11 @@ def resume(trainer: Any) -> None:
 def _restart_helpers(trainer: Any) -> None:
     helpers = _helpers(trainer)
     for model, config in list(helpers.items()):
-        if places := [(container, key) for container, key, value in _slots(trainer) if value is model]:
+        if places := _slots(trainer, functools.partial(operator.is_, model)):
             training = model.training
             engine = deepspeed.initialize(model=model, config=copy.deepcopy(config))[0]
             engine.train(training)
-            for container, key in places:
+            for container, key, _ in places:
                 container[key] = engine
         del helpers[model]
 

@@ -24,10 +24,11 @@ def main():
     parser.add_argument("stage", type=int, choices=(1, 2, 3))
     parser.add_argument("--engines", type=int, default=5)
     parser.add_argument("--size", choices=("small", "gpt2-xl"), default="gpt2-xl")
+    parser.add_argument("--backend", choices=("nccl", "gloo"), help="gloo leaves NCCL out of the heap figure")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
-        ranks.join(0, 1, folder)
+        ranks.join(0, 1, folder, arguments.backend)
         torch.set_num_threads(6)
         deepspeed_clean.patch()
         sweep = runpy.run_path(str(SWEEP))

@@ -90,12 +90,12 @@ def _main(rank, world, folder, sender, function, args, kwargs):
     time.sleep(SECONDS)  # The other ranks may still need this one; the parent ends it.
 
 
-def join(rank, world, folder):
+def join(rank, world, folder, backend=None):
     # Two ranks on one GPU are possible with gloo, not with NCCL.
     shared_gpu = HAS_GPU and torch.cuda.device_count() < world
     local_rank = 0 if shared_gpu else rank
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
-    backend = "nccl" if HAS_GPU and not shared_gpu else "gloo"
+    backend = backend or ("nccl" if HAS_GPU and not shared_gpu else "gloo")
     if HAS_GPU:
         torch.cuda.set_device(local_rank)
     else:

@@ -92,3 +92,4 @@ _LAYOUTS = {
     "fp32_groups_flat": _fused,
     "fp32_groups": _unfused,
 }
+MASTER_NAMES = tuple(_LAYOUTS)

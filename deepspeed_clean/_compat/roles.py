@@ -9,17 +9,11 @@ import torch
 
 from ..reports import ROLES, Role
 from . import engines
+from .masters import MASTER_NAMES
 
-_MASTERS = (
-    "fp32_partitioned_groups_flat",
-    "single_partition_of_fp32_groups",
-    "fp32_groups_flat_partition",
-    "fp32_groups_flat",
-    "fp32_groups",
-)
 # The first that matches counts. Patterns, not names, so that a renamed or new buffer usually lands right.
 _PATTERNS: tuple[tuple[str, Role], ...] = (
-    ("|".join(f"^{name}$" for name in (*_MASTERS, "param_groups")), "master_weights"),
+    ("|".join(f"^{name}$" for name in (*MASTER_NAMES, "param_groups")), "master_weights"),
     ("^state$", "optimizer_state"),
     ("ipg|bucket", "buckets"),
     ("buffer.*offload|offload.*buffer|swapper|pin(ned)?_.*buffer", "offload_buffers"),
@@ -47,7 +41,7 @@ def attributes(parts: Mapping[str, Any]) -> list[tuple[Role, str, Any]]:
 def masters(engine: Any) -> Iterator[tuple[torch.Tensor, list[torch.Tensor]]]:
     """Each tensor of master weights, with the parameters whose group it belongs to."""
     wrapper = engines.wrapper_of(engine)
-    tensors: list[Any] = next((wrapper[name] for name in _MASTERS if wrapper.get(name)), [])
+    tensors: list[Any] = next((wrapper[name] for name in MASTER_NAMES if wrapper.get(name)), [])
     for master, params in zip(tensors, engines.trained_groups(engine), strict=False):
         if isinstance(master, list):
             yield from ((copy, [param]) for copy, param in zip(master, params, strict=False))

@@ -12,9 +12,10 @@ def undo_if_unused(plugins: list[Any]) -> list[str]:
     plugins = [*plugins, *accelerate_state.plugins_in(accelerate_state.shared())]
     if not plugins:
         return []
-    if accelerate.active():
+    users = []
+    if accelerate.active():  # Some may only await collection, so they are not held through it.
         gc.collect()
-    users = accelerate.active()
+        users = accelerate.active()
     if not any(map(_may_shard, users)):
         accelerate_state.stop_sharding_new_models(plugins)
     if users:

@@ -73,6 +73,7 @@ def test_a_model_that_was_kept_from_an_earlier_run_keeps_its_weights(ranks, stag
 
 
 def test_a_trial_that_fails_is_freed_too(ranks):
+    deepspeed_clean.release(search(3, 1)[0])  # Loads what loads on first use.
     deepspeed_clean.patch()
 
     def fail(metrics):
@@ -81,3 +82,5 @@ def test_a_trial_that_fails_is_freed_too(ranks):
     with pytest.raises(ValueError, match="No trials are completed"):
         search(3, 3, levels := [], compute_objective=fail, catch=(MemoryError,))
     assert levels[-1] - levels[-2] < 1, levels
+    # A stock search levels off too, one engine above its first trial. The Trainer's constructor took `levels[0]`.
+    assert levels[-1] - levels[1] < 2, levels

@@ -10,7 +10,7 @@ import torch
 import deepspeed_clean
 
 from support import lit
-from support.leaks import mib_per_run
+from support.leaks import assert_leaks_until_patched, mib_per_run
 from support.setups import one_and_two_ranks, zero2_and_zero3
 from support.training import Net, assert_weights, batch, device, weights
 
@@ -30,13 +30,7 @@ def test_a_fit_leaves_only_its_weights(ranks, stage):
 
 @zero2_and_zero3
 def test_with_only_the_patch_a_dropped_trainer_frees_its_engine(ranks, stage):
-    def run():
-        lit.fitted(stage)
-        return None, []
-
-    assert mib_per_run(run, runs=1) > 10
-    deepspeed_clean.patch()
-    assert mib_per_run(run) < 1
+    assert_leaks_until_patched(lambda: lit.fitted(stage))
 
 
 @zero2_and_zero3

@@ -14,7 +14,7 @@ from deepspeed_clean import DestroyedError, NoWeightsError, RankError
 
 from support import hugging_face as hf
 from support import measure
-from support.leaks import mib_per_run
+from support.leaks import assert_leaks_until_patched, mib_per_run
 from support.setups import one_and_two_ranks, two_ranks, zero2_and_zero3
 from support.training import assert_weights, masters, weights
 
@@ -38,13 +38,7 @@ def test_a_trainer_per_run_leaves_only_its_weights(ranks, stage):
 
 @zero2_and_zero3
 def test_with_only_the_patch_a_dropped_trainer_frees_its_engine(ranks, stage):
-    def run():
-        hf.trained(stage, **hf.CHECKPOINTING)
-        return None, []
-
-    assert mib_per_run(run, runs=1) > 10
-    deepspeed_clean.patch()
-    assert mib_per_run(run) < 1
+    assert_leaks_until_patched(lambda: hf.trained(stage, **hf.CHECKPOINTING))
 
 
 @zero2_and_zero3

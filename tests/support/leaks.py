@@ -40,3 +40,15 @@ def mib_per_run(run_once, runs=3):
     growth = (measure.settled() - start - measure.size_of(tensors)) / runs / measure.MIB
     print(f"{growth:.2f} MiB per run")
     return growth
+
+
+def assert_leaks_until_patched(train):
+    """What `train` returns is dropped. Stock DeepSpeed keeps its memory, and with `patch()` it goes."""
+
+    def run():
+        train()
+        return None, []
+
+    assert mib_per_run(run, runs=1) > 10
+    deepspeed_clean.patch()
+    assert mib_per_run(run) < 1

@@ -13,7 +13,7 @@ from .errors import (
     RankError,
     TeardownError,
 )
-from .reports import HoldersReport, MemoryReport, SegmentsReport, TeardownReport
+from .reports import HoldersReport, MemoryReport, SegmentsReport, TeardownReport, WatchReport
 
 if TYPE_CHECKING:
     from .diagnose.by_role import memory_report
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .fixes import patch, unpatch
     from .releasing import release
     from .scoping import scope
+    from .watching import watch
 
 __version__ = "0.1.0"
 
@@ -38,6 +39,7 @@ __all__ = [
     "SegmentsReport",
     "TeardownError",
     "TeardownReport",
+    "WatchReport",
     "find_holders",
     "memory_report",
     "patch",
@@ -45,6 +47,7 @@ __all__ = [
     "scope",
     "segments",
     "unpatch",
+    "watch",
 ]
 
 # Importing DeepSpeed takes seconds and picks an accelerator, so these load on first use.
@@ -56,6 +59,7 @@ _LAZY = {
     "unpatch": ".fixes",
     "release": ".releasing",
     "scope": ".scoping",
+    "watch": ".watching",
 }
 
 

@@ -39,8 +39,11 @@ class RankFailedError(RankError):
 class Meeting:
     """The ranks that take part in one call. With one rank, nothing is sent."""
 
-    def __init__(self, ranks: Iterable[int], timeout: float, occasion: str, advice: str = "") -> None:
-        self._occasion, self._advice = occasion, advice
+    def __init__(
+        self, ranks: Iterable[int], timeout: float, occasion: str, advice: str = "", *, channel: str = ""
+    ) -> None:
+        """Meetings on different channels do not see each other."""
+        self._occasion, self._advice, self._channel = occasion, advice, channel
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.ranks = sorted({self.rank, *ranks})
         self.timeout = timeout
@@ -83,7 +86,7 @@ class Meeting:
                 raise RankFailedError(f"Rank {rank} failed to {topic}: {failure}")
 
     def _meet(self, post: str) -> list[bytes]:
-        store = pytorch.shared_store(f"deepspeed_clean/{len(self.ranks)}-{hash(tuple(self.ranks))}")
+        store = pytorch.shared_store(f"deepspeed_clean/{self._channel}{len(self.ranks)}-{hash(tuple(self.ranks))}")
         deadline = time.monotonic() + self.timeout
         while True:
             number = store.add(f"attended/{self.rank}", 1)

@@ -116,3 +116,15 @@ def test_the_memory_example_names_its_mistake(ranks, tmp_path):
     assert re.search(r"optimizer_state .* MiB", output)
     assert "held by __main__.BEST['moment'][0]" in output
     assert (tmp_path / "segments.png").exists() == torch.cuda.is_available()
+
+
+def test_dpo_with_varying_lengths_is_no_leak(ranks, tmp_path):
+    output = output_of("watch_dpo.py", "--tiny", "--steps=40", "--remedy", "--plot", tmp_path / "timeline.svg")
+    assert "Memory over 40 steps on rank 0: steady" in output
+    assert "<svg" in (tmp_path / "timeline.svg").read_text()
+
+
+@pytest.mark.parametrize("flags", [[], ["--zero-init", "--checkpointing"]], ids=["plain", "init-checkpointing"])
+def test_lora_on_bart_does_not_grow(ranks, flags):
+    output = output_of("watch_lora_bart.py", "--tiny", "--accumulation=2", *flags)
+    assert "Memory over 32 steps on rank 0: steady" in output

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 import deepspeed_clean
-from deepspeed_clean import HoldersReport, MemoryReport, SegmentsReport, TeardownReport
+from deepspeed_clean import HoldersReport, MemoryReport, SegmentsReport, TeardownReport, WatchReport
 from deepspeed_clean.reports import CheckReport
 
 from support import measure
@@ -21,6 +21,7 @@ KINDS = {
     "memory": MemoryReport,
     "holders": HoldersReport,
     "segments": SegmentsReport,
+    "watch": WatchReport,
 }
 
 

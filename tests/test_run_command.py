@@ -124,3 +124,33 @@ def test_an_unchanged_script_is_patched_under_a_launcher(tmp_path, command, rank
     assert done.returncode == status, done.stderr[-3000:]
     for rank in range(ranks):
         assert json.loads((tmp_path / f"{rank}.json").read_text()) == [freed, [*inserted, *arguments]]
+
+
+LEAK = """
+import gc, sys
+import deepspeed, torch
+
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+gc.disable()
+model = torch.nn.Linear(8, 8)
+config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2, "reduce_bucket_size": 100}}
+engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
+history = []
+for step in range(40):
+    engine.backward(engine(torch.ones(1, 8, device=engine.device)).sum())
+    engine.step()
+    history.append(torch.ones(2**18, device=engine.device))
+    cycle = [torch.ones(2**17, device=engine.device)]
+    cycle.append(cycle)
+"""
+
+
+@pytest.mark.parametrize("flag", ["--watch", "--remedy"])
+def test_an_unchanged_script_is_watched(tmp_path, flag):
+    (tmp_path / "leak.py").write_text(LEAK)
+    rendezvous = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+    result = run(tmp_path, flag, "leak.py", MASTER_PORT=free_port(), **rendezvous)
+    assert result.returncode == 0, result.stderr
+    report = result.stderr.partition("deepspeed-clean: Memory over 40 steps on rank 0: live-tensors")[2]
+    assert "held by __main__.history" in report and "garbage-cycles" in report
+    assert ("collected all garbage" in report) == (flag == "--remedy")

@@ -11,6 +11,7 @@ from ..errors import DestroyedError
 from . import census, closures, references
 
 _OUTPUT_HOOKS = "_backward_hook_managers"
+_MOST_NODES = 200_000
 _LAST_LOSS = "_deepspeed_clean_last_loss"
 
 
@@ -89,3 +90,29 @@ def empty_node(node: Any) -> None:
             saved.register_hooks(lambda _: None, _refuse)
     if closures.is_deepspeeds(getattr(node, "_forward_cls", None)):  # They keep modules and inputs as attributes.
         vars(node).update({name: _refuse if callable(value) else None for name, value in vars(node).items()})
+
+
+def next_node_number() -> int:
+    """Nodes are numbered in the order in which this thread makes them."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def nodes_made_in(numbers: range, tensor: torch.Tensor, seen: set[Any]) -> list[Any]:
+    """The nodes with these numbers behind a tensor, apart from those seen. It adds to `seen`."""
+    found, stack = [], [_node_of(tensor)]
+    while stack and len(seen) < _MOST_NODES:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            number = node._sequence_nr()
+            if number in numbers:
+                found.append(node)
+            if number >= numbers.start:  # What an older node leads to is older still.
+                stack += (source for source, _ in node.next_functions)
+    return found
+
+
+def attach_to_graph(tensor: torch.Tensor, token: object) -> bool:
+    """Make the tensor's graph refer to the token for as long as it lives. False if it has none."""
+    if (node := _node_of(tensor)) is not None:
+        node.metadata[id(token)] = token
+    return node is not None

@@ -183,3 +183,23 @@ def adapt_shards(params: Sequence[Any], config: Any) -> None:
             replace_shard(param, _read_shard(param))
         if not offloaded:
             shard(param).data = shard(param).data.to(accelerator.device())
+
+
+def left_gathered(params: Iterable[Any]) -> list[Any]:
+    """Those that are whole, though ZeRO-3 does not mean to keep them so. None may stand for a freed parameter."""
+    whole = ZeroParamStatus.AVAILABLE
+    return [param for param in params if getattr(param, "ds_status", None) is whole and not param.ds_persist]
+
+
+def is_in_use(param: Any) -> bool:
+    return bool(param.ds_active_sub_modules)
+
+
+def matches_its_shard(param: Any) -> bool:
+    """Whether neither a gathered parameter nor this rank's shard of it has changed since the gather."""
+    if not is_in_memory(param) or is_transposed(param) or not has_its_shape(param):
+        return False
+    stored = spread(param)
+    span = stored.span(stored.rank)
+    whole = param.data.reshape(-1)[span.start : span.stop]
+    return torch.equal(whole, stored.own_elements().to(whole))

@@ -17,7 +17,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(own)
     try:
         if arguments.command == "run":
-            run.run(arguments.script, [*from_launcher, *passed_on], is_module=arguments.module)
+            run.run(
+                arguments.script, [*from_launcher, *passed_on], is_module=arguments.module, watch=_watching(arguments)
+            )
         report = check.run()
     except DeepSpeedCleanError as error:
         print(f"deepspeed-clean: {error}", file=sys.stderr)
@@ -26,6 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     print(report.model_dump_json(indent=2) if arguments.json else report)
     return 0 if report.passed else 1
+
+
+def _watching(arguments: argparse.Namespace) -> str:
+    return "remedy" if arguments.remedy else "watch" if arguments.watch else ""
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
@@ -44,8 +50,10 @@ def _parser() -> argparse.ArgumentParser:
     checking.add_argument("--json", action="store_true", help="print the result as JSON")
     summary = "run an unchanged script with patch() on"
     running = commands.add_parser(
-        "run", help=summary, description=summary, usage="%(prog)s [-h] [-m] SCRIPT [ARGS ...]"
+        "run", help=summary, description=summary, usage="%(prog)s [-h] [--watch] [--remedy] [-m] SCRIPT [ARGS ...]"
     )
+    running.add_argument("--watch", action="store_true", help="watch each engine that trains, and print its report")
+    running.add_argument("--remedy", action="store_true", help="as --watch, and cure the growth that can be cured")
     running.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
     running.add_argument(
         "script", metavar="SCRIPT", help="a script, or a launcher such as torchrun, and its arguments"

@@ -13,11 +13,13 @@ from ..errors import DeepSpeedCleanError
 _STARTUP = Path(__file__).with_name("startup")
 
 
-def run(target: str, arguments: Sequence[str], *, is_module: bool) -> NoReturn:
+def run(target: str, arguments: Sequence[str], *, is_module: bool, watch: str = "") -> NoReturn:
+    """`watch` is "watch", "remedy" or empty."""
     command = [sys.executable, *_interpreter_flags(), "-m", target] if is_module else _command_for(target)
     paths = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+    variables = {"PYTHONPATH": paths} | ({"DEEPSPEED_CLEAN_WATCH": watch} if watch else {})
     try:
-        os.execve(command[0], [*command, *arguments], {**os.environ, "PYTHONPATH": paths})
+        os.execve(command[0], [*command, *arguments], {**os.environ, **variables})
     except OSError as error:
         raise DeepSpeedCleanError(f"cannot run {target}: {error.strerror}.") from None
 

@@ -12,14 +12,15 @@ _DEFAULT_POOL = (0, 0)
 def empty_device_cache() -> None:
     """Return cached segments to the driver, and cuBLAS's workspaces, which it makes again when it needs them."""
     accelerator.empty_cache()
-    if torch.cuda.is_initialized() and not _has_cuda_graphs():
+    # A captured graph has a workspace's address built in, and would write to whatever is put there next.
+    if torch.cuda.is_initialized() and not has_private_pools():
         torch.cuda.synchronize()
         pytorch.free_cublas_workspaces()
         accelerator.empty_cache()
 
 
-def _has_cuda_graphs() -> bool:
-    """A captured graph has a workspace's address built in, and would write to whatever is put there next."""
+def has_private_pools() -> bool:
+    """Whether a CUDA graph or a `MemPool` has memory of its own."""
     if torch.cuda.get_allocator_backend() != "native":  # No way to tell.
         return True
     return any(tuple(segment["segment_pool_id"]) != _DEFAULT_POOL for segment in torch.cuda.memory_snapshot())
@@ -29,6 +30,10 @@ def empty_host_caches() -> None:
     """Return PyTorch's cache of pinned blocks, and the free pages in malloc's arenas."""
     if torch.cuda.is_initialized():
         pytorch.empty_pinned_cache()
+    trim_heap()
+
+
+def trim_heap() -> None:
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
     if trim is not None:
         trim(0)

@@ -1,7 +1,9 @@
 """How much memory this process uses now."""
 
 import ctypes
+import functools
 import gc
+from typing import Any
 
 import psutil
 import torch
@@ -34,13 +36,22 @@ def live_bytes() -> int:
     return now.allocated + now.pinned + _heap_bytes()
 
 
-def _heap_bytes() -> int:
+@functools.cache
+def _mallinfo() -> Any:
     count = getattr(ctypes.CDLL(None), "mallinfo2", None)
     if count is not None:
         count.restype = _MallocInfo
-        info = count()
-        if info.uordblks:  # Zero if another malloc is preloaded.
-            return int(info.uordblks + info.hblkhd)
-    # Without glibc 2.33, count the tensors that Python can see.
+    return count
+
+
+def malloc_bytes() -> int | None:
+    """What glibc's malloc has handed out. None before glibc 2.33, or if another malloc is preloaded."""
+    info = None if (count := _mallinfo()) is None else count()
+    return int(info.uordblks + info.hblkhd) if info is not None and info.uordblks else None
+
+
+def _heap_bytes() -> int:
+    if (counted := malloc_bytes()) is not None:
+        return counted
     tensors = (found for found in gc.get_objects() if issubclass(type(found), torch.Tensor))
     return total_bytes(tensor for tensor in tensors if tensor.is_cpu and not tensor.is_pinned())

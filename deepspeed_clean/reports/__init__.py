@@ -6,25 +6,32 @@ from .holders import Holder, HolderKind, HoldersReport
 from .roles import MemoryReport
 from .segments import Owner, Segment, SegmentsReport
 from .teardown import Placement, Survivor, TeardownReport
+from .watch import Action, Finding, Phase, Point, Verdict, WatchReport
 
 __all__ = [
     "PLACES",
     "ROLES",
+    "Action",
     "CheckReport",
     "CheckRun",
+    "Finding",
     "Holder",
     "HolderKind",
     "HoldersReport",
     "MemoryReport",
     "Owner",
+    "Phase",
     "Place",
     "Placement",
+    "Point",
     "Readings",
     "Role",
     "Segment",
     "SegmentsReport",
     "Survivor",
     "TeardownReport",
+    "Verdict",
+    "WatchReport",
     "format_bytes",
     "format_table",
 ]

@@ -1,16 +1,14 @@
 """The picture of a `SegmentsReport`: a bar for each segment, coloured by role."""
 
-import os
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
-from ..errors import DeepSpeedCleanError, OptionError
+from ..errors import DeepSpeedCleanError
 from .base import format_bytes
+from .drawing import MIB, PathOrNone, check_path, new_figure
 from .segments import Segment, SegmentsReport
 
 _BARS = 24
-_MIB = 2**20
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _STYLES: dict[str, dict[str, Any]] = {
     "weights": {"color": "#0072B2"},
@@ -26,37 +24,29 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 
 
-def draw(report: SegmentsReport, path: str | os.PathLike[str] | None) -> Any:
-    if path is not None and Path(path).suffix.lower() not in (".png", ".svg"):
-        raise OptionError(f"The path must end in .png or .svg, not {str(path)!r}.")
+def draw(report: SegmentsReport, path: PathOrNone) -> Any:
+    check_path(path)
     if not report.segments:
         raise DeepSpeedCleanError(f"There are no segments to draw: {report.reason or 'the allocator holds none'}.")
-    try:
-        from matplotlib.figure import Figure  # Not pyplot, which would keep every figure alive.
-    except ImportError:
-        raise DeepSpeedCleanError("Drawing needs matplotlib: pip install 'deepspeed-clean[plot]'.") from None
-
     # After a backward pass most segments are empty, and would crowd out those that tell something.
     shown = [each for each in report.segments if each.releasable < each.size] or list(report.segments)
     bars = _bars(shown)
-    figure = Figure(figsize=(10, 1.6 + 0.26 * len(bars)), layout="constrained")
-    axes, left = figure.subplots(), [0.0] * len(bars)
-    for part, style in _STYLES.items():
-        widths = [sizes[part] / _MIB for _, sizes in bars]
-        if rows := [row for row, width in enumerate(widths) if width]:
-            starts = [left[row] for row in rows]
-            axes.barh(rows, [widths[row] for row in rows], left=starts, label=part.replace("_", " "), **style)
-            left = [start + width for start, width in zip(left, widths, strict=True)]
-    axes.set_yticks(range(len(bars)), [label for label, _ in bars], fontsize=8, parse_math=False)
-    axes.set(xlabel="MiB", xlim=(0, 1.01 * max(left)), ylim=(len(bars) - 0.4, -0.6))
-    axes.spines[["top", "right"]].set_visible(False)
-    totals = (f"{format_bytes(getattr(report, name))} {name}" for name in ("allocated", "stranded", "releasable"))
-    empty = len(report.segments) - len(shown)
-    left_out = f" ({empty} empty segments are not drawn)" if empty else ""
-    figure.suptitle(f"GPU {report.device}: {', '.join(totals)}{left_out}", fontsize=11)
-    figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=9)
-    if path is not None:
-        figure.savefig(path, dpi=110)
+    with new_figure(path, 1.6 + 0.26 * len(bars)) as figure:
+        axes, left = figure.subplots(), [0.0] * len(bars)
+        for part, style in _STYLES.items():
+            widths = [sizes[part] / MIB for _, sizes in bars]
+            if rows := [row for row, width in enumerate(widths) if width]:
+                starts = [left[row] for row in rows]
+                axes.barh(rows, [widths[row] for row in rows], left=starts, label=part.replace("_", " "), **style)
+                left = [start + width for start, width in zip(left, widths, strict=True)]
+        axes.set_yticks(range(len(bars)), [label for label, _ in bars], fontsize=8, parse_math=False)
+        axes.set(xlabel="MiB", xlim=(0, 1.01 * max(left)), ylim=(len(bars) - 0.4, -0.6))
+        axes.spines[["top", "right"]].set_visible(False)
+        totals = (f"{format_bytes(getattr(report, name))} {name}" for name in ("allocated", "stranded", "releasable"))
+        empty = len(report.segments) - len(shown)
+        left_out = f" ({empty} empty segments are not drawn)" if empty else ""
+        figure.suptitle(f"GPU {report.device}: {', '.join(totals)}{left_out}", fontsize=11)
+        figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=9)
     return figure
 
 

@@ -68,7 +68,7 @@ def _hardware():
     return {"accelerator": "cuda" if HAS_GPU else "cpu", "devices": dist.get_world_size()}
 
 
-def trainer(stage):
+def trainer(stage, **changes):
     return lightning.Trainer(
         strategy=_strategy(strategies, stage),
         precision="bf16-true",
@@ -79,12 +79,12 @@ def trainer(stage):
         enable_model_summary=False,
         use_distributed_sampler=False,
         default_root_dir=tempfile.mkdtemp(),
-        **_hardware(),
+        **_hardware() | changes,
     )
 
 
-def loader():
-    return torch.utils.data.DataLoader(batch(size=8, on="cpu"), batch_size=4)
+def loader(steps=2):
+    return torch.utils.data.DataLoader(batch(size=4 * steps, on="cpu"), batch_size=4)
 
 
 def fitted(stage, module=None):

@@ -14,8 +14,10 @@ from types import ModuleType
 def _patch(deepspeed: ModuleType) -> None:
     if importlib.util.find_spec("deepspeed_clean") is None:
         print(f"deepspeed-clean: not installed for {sys.executable}, so DeepSpeed runs unpatched.", file=sys.stderr)
-    else:
-        importlib.import_module("deepspeed_clean").patch()
+        return
+    importlib.import_module("deepspeed_clean").patch()
+    if mode := os.environ.get("DEEPSPEED_CLEAN_WATCH"):
+        importlib.import_module("deepspeed_clean.watching.automatic").watch_every_engine(remedy=mode == "remedy")
 
 
 def _start() -> None:

@@ -1,0 +1,48 @@
+"""The methods through which an engine passes in a training step, and what it counts and logs."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from deepspeed.inference.engine import InferenceEngine
+from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.pipe.engine import PipelineEngine
+
+from ..reports import Phase
+
+
+class Method(NamedTuple):
+    owner: type
+    name: str
+    phase: Phase
+    ends_phase: bool = True
+    only_for: type = object
+
+
+_METHODS = (
+    Method(DeepSpeedEngine, "forward", "forward"),
+    Method(InferenceEngine, "forward", "forward"),
+    Method(DeepSpeedEngine, "backward", "backward"),
+    Method(DeepSpeedEngine, "_backward_prologue", "backward", ends_phase=False),  # For `loss.backward()`.
+    Method(DeepSpeedEngine, "step", "step"),
+    Method(DeepSpeedEngine, "_take_model_step", "step", only_for=PipelineEngine),  # It has no `step`.
+    Method(DeepSpeedEngine, "save_checkpoint", "checkpoint"),
+    Method(DeepSpeedEngine, "save_16bit_model", "checkpoint"),
+)
+
+
+def methods() -> list[Method]:
+    return [method for method in _METHODS if method.name in vars(method.owner)]
+
+
+def updates(engine: Any) -> int:
+    """How many times the engine has reached the end of an accumulation."""
+    return int(vars(engine).get("global_steps", 0))
+
+
+def has_monitor(engine: Any) -> bool:
+    return bool(getattr(vars(engine).get("monitor"), "enabled", False))
+
+
+def write_scalars(engine: Any, scalars: Mapping[str, float]) -> None:
+    """Against the number of samples, as DeepSpeed's own are. The monitor writes on rank 0 only."""
+    engine.monitor.write_events([(name, value, engine.global_samples) for name, value in scalars.items()])

@@ -1,0 +1,115 @@
+"""The report of `watch()`."""
+
+import os
+import textwrap
+from typing import Any, Literal
+
+from .base import Record, format_bytes
+
+Verdict = Literal[
+    "steady",
+    "live-tensors",
+    "garbage-cycles",
+    "fragmentation",
+    "gathered-parameters",
+    "pinned-cache",
+    "host-heap",
+    "page-cache",
+]
+Phase = Literal["forward", "backward", "step", "between steps", "checkpoint"]
+
+
+class Finding(Record):
+    """One cause of growth on one rank."""
+
+    verdict: Verdict
+    rank: int
+    step: int  # When it was found.
+    nbytes: int
+    bytes_per_step: int
+    phase: Phase | None  # Where the memory was allocated, if that could be told.
+    holder: str | None
+    steps_left: int | None  # None if it will not exhaust memory.
+    cured: bool = False
+    advice: str
+
+    def __str__(self) -> str:
+        where = {None: "", "between steps": ", between steps"}.get(self.phase, f", in {self.phase}")
+        lines = [
+            f"{self.verdict}: {format_bytes(self.nbytes)} on rank {self.rank}, "
+            f"{format_bytes(self.bytes_per_step)} per step{where}{' (cured)' * self.cured}"
+        ]
+        if self.holder is not None:
+            lines.append(f"  held by {self.holder}")
+        if self.steps_left is not None:
+            lines.append(f"  At this rate memory runs out in about {self.steps_left:,} steps.")
+        return "\n".join([*lines, *textwrap.wrap(self.advice, 110, initial_indent="  ", subsequent_indent="  ")])
+
+
+class Action(Record):
+    """Something that `remedy=True` did."""
+
+    rank: int
+    step: int  # The first time.
+    what: str
+    times: int
+
+    def __str__(self) -> str:
+        when = f"at step {self.step}" if self.times == 1 else f"{self.times} times from step {self.step}"
+        return f"remedy on rank {self.rank}, {when}: {self.what}"
+
+
+class Point(Record):
+    """Bytes at the end of a step. In a long run a point stands for several steps, and has the highest of each."""
+
+    step: int
+    allocated: int
+    peak_allocated: int
+    reserved: int
+    pinned: int
+    heap: int
+    rss: int
+
+
+class WatchReport(Record):
+    """What grew during training, largest first. The verdict and the properties are those of the largest finding."""
+
+    format_version: Literal[1] = 1
+    verdict: Verdict
+    steps: int
+    ranks: tuple[int, ...]
+    findings: tuple[Finding, ...] = ()
+    actions: tuple[Action, ...] = ()
+    notes: tuple[str, ...] = ()
+    timeline: tuple[Point, ...] = ()  # Of the rank that made the report.
+
+    @property
+    def bytes_per_step(self) -> int:
+        return self.findings[0].bytes_per_step if self.findings else 0
+
+    @property
+    def phase(self) -> Phase | None:
+        return self.findings[0].phase if self.findings else None
+
+    @property
+    def holder(self) -> str | None:
+        return self.findings[0].holder if self.findings else None
+
+    @property
+    def steps_left(self) -> int | None:
+        return self.findings[0].steps_left if self.findings else None
+
+    @property
+    def advice(self) -> str | None:
+        return self.findings[0].advice if self.findings else None
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Draw the timeline, save it if a .png or .svg path is given, and return the matplotlib figure."""
+        from .timeline_plot import draw  # It imports this module.
+
+        return draw(self, path)
+
+    def __str__(self) -> str:
+        ranks = f"{len(self.ranks)} ranks" if len(self.ranks) > 1 else f"rank {self.ranks[0]}"
+        title = f"Memory over {self.steps:,} step{'s' * (self.steps != 1)} on {ranks}: {self.verdict}"
+        return "\n".join([title, *map(str, (*self.findings, *self.actions)), *(f"note: {n}" for n in self.notes)])

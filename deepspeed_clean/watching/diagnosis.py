@@ -1,0 +1,195 @@
+"""One rank's diagnosis of one engine, from the events of its training loop. It never refers to the engine."""
+
+from collections import deque
+from itertools import pairwise
+from typing import Any
+
+import torch.distributed as dist
+
+from .._compat import stepping
+from ..memory import room
+from ..reports import Finding, Phase, WatchReport, format_bytes
+from . import blame, stock
+from .batches import Batches
+from .causes import Cause, Kind
+from .evidence import LEAST, MIB
+from .gathered import Gathered
+from .growth import Growth
+from .look import Change
+from .remedies import Remedies
+from .sampling import Sampler
+from .staircases import SMALLEST, Staircases
+from .timeline import Timeline
+
+_WARM_UP = 2  # Steps in which optimizer state, buckets and ZeRO-3's trace are made.
+_ACTIVATION_SHARE = 0.05  # Of the peak. Smaller activations cannot waste enough to be worth a cure.
+_LAST_STEPS = 4
+
+
+class Diagnosis:
+    def __init__(self, engine: Any, remedy: bool) -> None:
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.steps = 0
+        self.phase: Phase = "between steps"
+        self.causes: dict[Any, Cause] = {}
+        self.notes: list[str] = []
+        self._sampler, self._batches, self._gathered = Sampler(), Batches(), Gathered(engine)
+        self._growth, self._staircases = Growth(self._sampler, self._batches), Staircases()
+        self._timeline = Timeline()
+        self._remedies = Remedies(self.rank, self._sampler, self._gathered) if remedy else None
+        self._device = self._sampler.device()
+        self._activations = 0
+        self._latest: deque[tuple[int, int]] = deque(maxlen=_LAST_STEPS)  # On the GPU and on the heap.
+        self._rooms: dict[bool, int] | None = None  # Fixed when the watch ends.
+
+    def enter(self, phase: Phase) -> None:
+        if phase == self.phase:
+            return
+        change, self.phase = Change(self.phase, phase), phase
+        before, self._device = self._device, self._sampler.device()
+        if change.ended == "forward":
+            self._activations = max(self._activations, self._device.allocated - before.allocated)
+        if self.steps >= _WARM_UP:
+            self._staircases.see(self._device, change.ended, self.steps + 1)
+        self._accept(self._growth.see_change(change))
+
+    def before_forward(self, engine: Any, inputs: Any) -> None:
+        self._batches.see_inputs(inputs)
+        self._gathered.see_forward()
+        if self._remedies is not None:
+            self._remedies.before_forward(engine)
+            if self._batches.is_record:
+                self._prepare_for_largest_batch(self._remedies)
+
+    def after_forward(self, outputs: Any) -> None:
+        self._batches.see_outputs(outputs)
+
+    def end_step(self, engine: Any) -> None:
+        self.steps += 1
+        self._batches.end_step()
+        device = self._device
+        sample = self._sampler.sample(device, self._batches.graphs)
+        self._timeline.add((self.steps, *device, sample.heap, self._sampler.rss))
+        self._latest.append((sample.allocated, sample.heap))
+        if self._remedies is not None:
+            self._remedies.step = self.steps
+            self._remedies.after_step(device, sample)
+        self._accept(self._gathered.see_step())
+        if self.steps > _WARM_UP:
+            self._accept(self._staircases.causes(device, self.steps) + self._growth.see_step(self.steps, sample))
+        if stepping.has_monitor(engine):
+            scalars = {**device._asdict(), "heap": sample.heap, "rss": self._sampler.rss}
+            stepping.write_scalars(engine, {f"Memory/{name}_MiB": n / MIB for name, n in scalars.items() if n})
+
+    def end(self, *, conclude: bool) -> None:
+        try:
+            self._accept(self._growth.conclude() if conclude else [], treat=False)
+            self._rooms = self._rooms_now()
+        finally:
+            self._growth.abandon()
+            if self._remedies is not None:
+                self._remedies.undo()
+
+    def explain_shortage(self) -> str:
+        """What can be said when memory has run out, perhaps before any look has ended."""
+        self._accept(self._growth.conclude(), treat=False)
+        if not self.findings():
+            self._accept(self._sudden_growth(), treat=False)
+        device = self._sampler.device()
+        where = "between steps" if self.phase == "between steps" else f"in {self.phase}"
+        lines = [f"Memory ran out {where}, on rank {self.rank}, after {self.steps} steps."]
+        if device.reserved:
+            lines[0] += f" {format_bytes(device.allocated)} is allocated, of {format_bytes(device.reserved)} reserved."
+        steady = "Nothing was growing, so this step needs more than there is: use a smaller batch, or checkpointing."
+        early = "That is too soon to tell whether anything grows."
+        return "\n".join(
+            [*lines, *(list(map(str, self.findings())) or [early if self.steps < _LAST_STEPS else steady])]
+        )
+
+    def findings(self) -> list[Finding]:
+        current = [cause for cause in self.causes.values() if self._is_cured(cause) or not self._has_stopped(cause)]
+        rooms = (self._rooms or self._rooms_now()) if current else {}
+        return sorted((self._finding(cause, rooms[cause.on_gpu]) for cause in current), key=lambda each: -each.nbytes)
+
+    def report(self) -> WatchReport:
+        findings = self.findings()
+        stopped = [
+            f"Growth ({cause.verdict}{f', held by {cause.holder}' if cause.holder else ''}) was found at step "
+            f"{cause.found_at}, and has stopped."
+            for cause in self.causes.values()
+            if self._has_stopped(cause) and not self._is_cured(cause)
+        ]
+        return WatchReport(
+            verdict=findings[0].verdict if findings else "steady",
+            steps=self.steps,
+            ranks=(self.rank,),
+            findings=tuple(findings),
+            actions=tuple(self._remedies.actions() if self._remedies else ()),
+            notes=(*stopped, *(self._remedies.notes if self._remedies else ()), *self.notes),
+            timeline=self._timeline.points(),
+        )
+
+    def _accept(self, causes: list[Cause], *, treat: bool = True) -> None:
+        for cause in sorted(causes, key=lambda each: each.per_step):
+            known = self.causes.get(cause.key)
+            cause.found_at, cause.since = (known.found_at, known.since) if known else (self.steps, cause.since)
+            if known is None or (not self._is_cured(known) and (cause.nbytes is not None or known.nbytes is None)):
+                self.causes[cause.key] = cause
+            if treat and self._remedies is not None:
+                self._remedies.treat(cause)
+
+    def _prepare_for_largest_batch(self, remedies: Remedies) -> None:
+        """The cure cannot wait for the staircase to show: by then the peak has been set."""
+        device = self._device
+        if remedies.allocator is not None:
+            remedies.allocator.before_largest_batch()
+        elif self._activations >= max(SMALLEST, _ACTIVATION_SHARE * device.peak_allocated):
+            cause = self._staircases.fragmentation(device.reserved - device.allocated, self.steps)
+            cause.phase = cause.phase or "forward"
+            self._accept([cause])
+
+    def _sudden_growth(self) -> list[Cause]:
+        on_gpu = self._sampler.gpu is not None
+        gains = [later[not on_gpu] - earlier[not on_gpu] for earlier, later in pairwise(self._latest)]
+        if len(self._latest) < _LAST_STEPS or min(gains) < max(LEAST["allocated"][1], max(gains) / 4):
+            return []
+        others = stock.without(stock.take(), stock.training_state())
+        groups = blame.for_storages({key: e for key, e in others.items() if (e.place == "device") == on_gpu})
+        large = {suspect: [e for e in held.values() if e.nbytes >= MIB // 16] for suspect, held in groups.items()}
+        main = max(large, key=lambda suspect: len(large[suspect]), default=None)
+        if main is None or len(large[main]) < _LAST_STEPS or stock.size(groups[main]) < sum(gains):
+            return []
+        return [Cause(Kind.GARBAGE if main.is_garbage else Kind.TENSORS, min(gains), on_gpu, holder=main.path)]
+
+    def _is_cured(self, cause: Cause) -> bool:
+        return self._remedies is not None and self._remedies.cures(cause)
+
+    def _has_stopped(self, cause: Cause) -> bool:
+        if cause.kind is Kind.GATHERED and cause.trace is None:
+            return self._gathered.has_stopped()
+        return cause.trace is not None and self._growth.trend.has_stopped(*cause.trace)
+
+    def _rooms_now(self) -> dict[bool, int]:
+        """By whether it is the GPU's: what is left at the peak of a step."""
+        gpu, device = self._sampler.gpu, self._device
+        on_gpu = 0 if gpu is None else room.on_device(gpu) - (device.peak_allocated - device.allocated)
+        return {True: max(on_gpu, 0), False: room.for_this_rank()}
+
+    def _finding(self, cause: Cause, room_left: int) -> Finding:
+        cured = self._is_cured(cause)
+        steps = (cause.found_at if cured else self.steps) - cause.since
+        if cause.kind is Kind.FRAGMENTATION:
+            room_left = max(room_left - (cause.nbytes or 0), 0)
+        is_harmless = cured or cause.kind is Kind.PAGE_CACHE or cause.per_step < 1
+        return Finding(
+            verdict=cause.verdict,
+            rank=self.rank,
+            step=cause.found_at,
+            nbytes=round(cause.per_step * steps) if cause.nbytes is None else cause.nbytes,
+            bytes_per_step=round(cause.per_step),
+            phase=cause.phase,
+            holder=cause.holder,
+            steps_left=None if is_harmless else int(room_left // cause.per_step),
+            cured=cured,
+            advice=cause.advice,
+        )

@@ -1,0 +1,77 @@
+"""Steady growth: following the trend, and deciding when it is worth a close look."""
+
+from .batches import Batches
+from .causes import Cause
+from .evidence import KIB, MIB
+from .look import Change, Look, Waiting
+from .sampling import Sample, Sampler
+from .trend import Rise, Trend
+
+# The rise that earns a first look. After each look a counter must rise twice as much for the next, so noise
+# and caches that fill are looked at only a few times in any run.
+_FIRST_BARS = Sample(allocated=16 * KIB, pinned=MIB, heap=MIB, anonymous=8 * MIB, files=4 * MIB, graphs=2)
+_HEAP_BAR_WITHOUT_GPU = 64 * KIB  # There the model's tensors are on the heap.
+_BAR_GROWTH = 2
+
+
+class Growth:
+    def __init__(self, sampler: Sampler, batches: Batches) -> None:
+        self.trend = Trend()
+        self._sampler, self._batches = sampler, batches
+        first = _FIRST_BARS if sampler.gpu else _FIRST_BARS._replace(heap=_HEAP_BAR_WITHOUT_GPU)
+        self._least: dict[str, int] = first._asdict()
+        self._bars = dict(self._least)
+        self._looked_at: dict[str, Rise] = {}
+        self._look: Look | None = None
+        self._running: Waiting[list[Cause]] | None = None
+        self._since = 0
+
+    def see_change(self, change: Change) -> list[Cause]:
+        return self._send(change)
+
+    def see_step(self, step: int, sample: Sample) -> list[Cause]:
+        rises = list(filter(self._clears_bar, self.trend.add(sample)))
+        causes = self._send(None)
+        # A look at slow growth takes long, and gives way to one at faster growth.
+        if rises and not causes and (self._look is None or rises[0].steps * 4 < self._look.evidence.interval):
+            for rise in {rise.counter: rise for rise in reversed(rises)}.values():
+                self._bars[rise.counter] = _BAR_GROWTH * max(self._bars[rise.counter], rise.amount)
+                self._looked_at[rise.counter] = rise
+            self._since = step - 3 * rises[0].steps
+            self._look = Look(rises[0].steps, self._sampler, self._batches)
+            self._running = self._look.run()
+            next(self._running)
+        return causes
+
+    def conclude(self) -> list[Cause]:
+        """What the look under way has established, now that no more steps will come."""
+        causes = []
+        if self._look is not None and self._look.evidence.is_complete:
+            self._look.is_hurried = True
+            causes = self._send(None)
+        self.abandon()
+        return causes
+
+    def abandon(self) -> None:
+        self._look = self._running = None
+
+    def _clears_bar(self, rise: Rise) -> bool:
+        if rise.amount >= self._bars[rise.counter]:
+            return True
+        # Growth that comes seldom escapes a short look. It adds up, and then gets a longer one.
+        last = self._looked_at.get(rise.counter, rise)
+        is_longer = rise.steps > last.steps and rise.amount >= self._least[rise.counter]
+        return is_longer and rise.floor - last.floor >= self._bars[rise.counter]
+
+    def _send(self, event: Change | None) -> list[Cause]:
+        if self._running is None:
+            return []
+        try:
+            self._running.send(event)
+        except StopIteration as end:
+            self.abandon()
+            causes: list[Cause] = end.value
+            for cause in causes:
+                cause.since = self._since
+            return causes
+        return []

@@ -1,0 +1,127 @@
+"""The object that `watch()` returns: its lifetime, and when it speaks."""
+
+import logging
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._compat import engines, stepping
+from ..errors import DeepSpeedCleanWarning
+from ..meeting import DEFAULT_TIMEOUT, Meeting, seconds_in
+from ..reports import WatchReport
+from . import hooks
+from .diagnosis import Diagnosis
+
+_log = logging.getLogger("deepspeed_clean")
+_EXPLAINED = "_deepspeed_clean_explained"
+
+
+class Watch:
+    """Follows one engine's memory until its block ends, `stop()` is called, or the engine goes."""
+
+    def __init__(self, engine: Any, remedy: bool, on_stop: Callable[["Watch"], None] | None = None) -> None:
+        self._diagnosis = Diagnosis(engine, remedy)
+        self._trains, self._updates = engines.trains(engine), stepping.updates(engine)
+        self._on_stop = on_stop
+        self._has_warned = self._is_stopped = False
+        self._undo = ExitStack()
+        hooks.listen(self._undo, engine, self)
+        self._undo.callback(weakref.finalize(engine, self._stop, False).detach)
+
+    def __enter__(self) -> "Watch":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if error is not None and not self._is_stopped:
+            self._failed(error)
+        self._stop(error is None)
+
+    def stop(self) -> None:
+        """Stop watching, and restore what the remedies changed. The report stays available."""
+        self._stop(True)
+
+    def report(self, *, merge_ranks: bool = False, timeout: float | timedelta = DEFAULT_TIMEOUT) -> WatchReport:
+        """Needs every rank only with `merge_ranks`. What has been found so far."""
+        seconds, own = seconds_in(timeout), self._diagnosis.report()
+        if not (merge_ranks and dist.is_initialized()):
+            return own
+        meeting = Meeting(range(dist.get_world_size()), seconds, "report(merge_ranks=True)")
+        messages = meeting.exchange("watch report", own.model_dump(exclude={"timeline"}))
+        reports = {rank: WatchReport(**message) for rank, message in messages.items()}
+        findings = sorted((f for report in reports.values() for f in report.findings), key=lambda f: -f.nbytes)
+        return WatchReport(
+            verdict=findings[0].verdict if findings else "steady",
+            steps=own.steps,
+            ranks=tuple(reports),
+            findings=tuple(findings),
+            actions=tuple(action for report in reports.values() for action in report.actions),
+            notes=tuple(f"Rank {rank}: {note}" for rank, report in reports.items() for note in report.notes),
+            timeline=own.timeline,
+        )
+
+    def _before(self, engine: Any, method: stepping.Method, inputs: Any) -> None:
+        with self._harmless():
+            self._diagnosis.enter(method.phase)
+            if method.phase == "forward":
+                self._diagnosis.before_forward(engine, inputs)
+
+    def _after(self, engine: Any, method: stepping.Method, result: Any) -> None:
+        diagnosis, is_forward = self._diagnosis, method.phase == "forward"
+        with self._harmless():
+            if is_forward:
+                diagnosis.after_forward(result)
+            # The loss that the program computes from the outputs belongs to the forward pass.
+            if method.ends_phase and not (is_forward and self._trains and torch.is_grad_enabled()):
+                diagnosis.enter("between steps")
+            has_updated = method.phase == "step" and stepping.updates(engine) != self._updates
+            if has_updated or (is_forward and not self._trains):
+                self._updates = stepping.updates(engine)
+                diagnosis.end_step(engine)
+        if diagnosis.causes and not self._has_warned:
+            self._warn()
+
+    def _failed(self, error: BaseException) -> None:
+        if _is_out_of_memory(error) and not vars(error).get(_EXPLAINED):
+            vars(error)[_EXPLAINED] = self._has_warned = True
+            with self._harmless():
+                # Logged, not warned: a warning can be set to raise, and would hide the error.
+                _log.error("%s", self._diagnosis.explain_shortage())
+
+    def _warn(self) -> None:
+        # The page cache costs nothing, and must not use up the one warning.
+        if any(cause.verdict != "page-cache" for cause in self._diagnosis.causes.values()):
+            self._has_warned = True
+            if findings := [each for each in self._diagnosis.findings() if each.verdict != "page-cache"]:
+                message = f"Memory is growing, as of step {self._diagnosis.steps}.\n{findings[0]}"
+                warnings.warn(message, DeepSpeedCleanWarning, stacklevel=5)
+
+    def _stop(self, conclude: bool) -> None:
+        if self._is_stopped:
+            return
+        self._is_stopped = True
+        self._undo.close()
+        with self._harmless():
+            self._diagnosis.end(conclude=conclude)
+        if self._on_stop is not None:
+            self._on_stop(self)
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """A fault in the watch must not end the training, or leave the other ranks waiting for this one."""
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - logged, and noted in the report
+            _log.exception("watch() failed and has stopped. Training goes on.")
+            self._diagnosis.notes.append(f"The watch failed at step {self._diagnosis.steps}: {error!r}")
+            self._stop(False)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))

@@ -1,0 +1,62 @@
+"""Caches that climb in occasional steps: the GPU allocator's, and that of pinned blocks."""
+
+from collections import Counter
+
+from ..reports import Phase
+from . import stock
+from .causes import Cause, Kind
+from .evidence import MIB
+from .sampling import Device
+
+SMALLEST = 64 * MIB
+_RISES = 2  # One is a jump, such as the first evaluation.
+_WASTED_SHARE = 0.2
+
+
+class _Staircase:
+    def __init__(self) -> None:
+        self.rises = self.since = self.last_rise = 0
+        self.by_phase: Counter[Phase] = Counter()
+        self._top: int | None = None
+
+    def see(self, nbytes: int, phase: Phase, step: int) -> None:
+        if self._top is None:
+            self._top, self.since = nbytes, step
+        elif nbytes > self._top:
+            self.rises += step > self.last_rise
+            self.by_phase[phase] += nbytes - self._top
+            self._top, self.last_rise = nbytes, step
+
+    def cause(self, kind: Kind, nbytes: int, step: int) -> Cause:
+        per_step = self.by_phase.total() / max(step - self.since, 1)
+        phase = max(self.by_phase, key=self.by_phase.__getitem__, default=None)
+        return Cause(kind, per_step, kind is Kind.FRAGMENTATION, phase, nbytes=nbytes)
+
+
+class Staircases:
+    def __init__(self) -> None:
+        self._reserved, self._pinned = _Staircase(), _Staircase()
+        self._pinned_bar = SMALLEST
+
+    def see(self, device: Device, phase: Phase, step: int) -> None:
+        self._reserved.see(device.reserved, phase, step)
+        self._pinned.see(device.pinned, phase, step)
+
+    def causes(self, device: Device, step: int) -> list[Cause]:
+        """At the end of a step: those that it has made worse."""
+        causes = []
+        wasted = device.reserved - device.peak_allocated
+        is_large = wasted >= max(SMALLEST, _WASTED_SHARE * device.peak_allocated)
+        if self._reserved.last_rise == step and self._reserved.rises >= _RISES and is_large:
+            causes.append(self.fragmentation(wasted, step))
+        grown = self._pinned.by_phase.total()
+        if self._pinned.rises >= _RISES and grown >= self._pinned_bar:
+            self._pinned_bar = grown * 3 // 2
+            # PyTorch rounds each block up to a power of two.
+            used = sum(1 << (e.nbytes - 1).bit_length() for e in stock.take().values() if e.place == "pinned")
+            if (idle := min(device.pinned - used, grown)) >= grown / 4:
+                causes.append(self._pinned.cause(Kind.PINNED_CACHE, idle, step))
+        return causes
+
+    def fragmentation(self, wasted: int, step: int) -> Cause:
+        return self._reserved.cause(Kind.FRAGMENTATION, wasted, step)

@@ -1,0 +1,63 @@
+"""What `watch()` or `patch()` adds to a step of 100 ms, in alternating runs, with transformers imported.
+
+A step is that of a real engine on a small model, and then a sleep. So none of the cost hides behind a GPU's work, and
+the noise of a long computation does not drown it. Each run starts a new watch, and includes its close looks.
+"""
+
+import argparse
+import contextlib
+import gc
+import statistics
+import tempfile
+import time
+
+import torch
+import transformers.trainer  # noqa: F401 - its objects make each search of the heap slower
+
+import deepspeed_clean
+
+from support import ranks
+from support.training import Setup
+
+STEP_SECONDS = 0.1
+
+
+def seconds(subject, stage, steps, pause):
+    if subject == "patch":
+        deepspeed_clean.patch()
+    run = Setup(stage).trained(depth=12, steps=3)
+    gc.collect()
+    started = time.perf_counter()
+    with deepspeed_clean.watch(run.engine) if subject == "watch" else contextlib.nullcontext():
+        for _ in range(steps):
+            run.train(1)
+            time.sleep(pause)
+    elapsed = time.perf_counter() - started
+    deepspeed_clean.release(run.engine)
+    deepspeed_clean.unpatch()
+    return elapsed / steps
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("subject", choices=("watch", "patch"))
+    parser.add_argument("stage", type=int, choices=range(4))
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--pairs", type=int, default=3)
+    arguments = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder:
+        ranks.join(0, 1, folder)
+        gc.unfreeze()
+        pause = max(STEP_SECONDS - seconds(None, arguments.stage, 50, 0), 0)
+        ratios = []
+        for _ in range(arguments.pairs):
+            plain, other = (seconds(s, arguments.stage, arguments.steps, pause) for s in (None, arguments.subject))
+            ratios.append(other / plain)
+            print(f"{1000 * plain:.2f} ms a step, {1000 * other:.2f} ms with {arguments.subject}", flush=True)
+        print(f"ZeRO-{arguments.stage}: {arguments.subject} adds {statistics.median(ratios) - 1:.2%}")
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -38,12 +38,14 @@ def margins(model, tokens):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--remedy", action="store_true")
+    parser.add_argument("--no-cudnn-attention", action="store_true", help="it keeps a plan for each length")
     parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--plot", help="where to save the timeline")
     parser.add_argument("--tiny", action="store_true", help="a size for a CPU")
     parser.add_argument("--local_rank", help="passed by DeepSpeed's launcher")
     arguments = parser.parse_args()
 
+    torch.backends.cuda.enable_cudnn_sdp(not arguments.no_cudnn_attention)
     torch.manual_seed(0)
     model = mixtral(arguments.tiny)
     reference = copy.deepcopy(model).eval()
@@ -63,6 +65,7 @@ def main():
 
     reserved, allocated = torch.cuda.max_memory_reserved() / 2**20, torch.cuda.max_memory_allocated() / 2**20
     print(f"peak: {reserved:,.0f} MiB reserved, {allocated:,.0f} MiB allocated")
+    print(f"the host's heap grew by {(report.timeline[-1].heap - report.timeline[2].heap) / 2**20:,.0f} MiB")
     if arguments.plot:
         report.plot(arguments.plot)
 

@@ -1,6 +1,6 @@
 """LoRA on BART under ZeRO-3, with both offloads, fp16 and 16 accumulation steps. Does memory climb in backward?
 
-deepspeed --num_gpus 1 examples/watch_lora_bart.py [--zero-init] [--checkpointing] [--no-patch] [--tiny]
+deepspeed --num_gpus 1 examples/watch_lora_bart.py [--zero-init] [--checkpointing reentrant] [--no-patch] [--tiny]
 """
 
 import argparse
@@ -44,8 +44,9 @@ def bart(tiny):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for flag in ("--zero-init", "--checkpointing", "--no-patch", "--remedy", "--tiny"):
+    for flag in ("--zero-init", "--no-patch", "--remedy", "--tiny"):
         parser.add_argument(flag, action="store_true")
+    parser.add_argument("--checkpointing", choices=("reentrant", "non-reentrant"))
     parser.add_argument("--steps", type=int, default=32)
     parser.add_argument("--accumulation", type=int, default=16)
     parser.add_argument("--local_rank", help="passed by DeepSpeed's launcher")
@@ -61,7 +62,7 @@ def main():
     model = bart(arguments.tiny)
     del zero_init
     if arguments.checkpointing:
-        model.gradient_checkpointing_enable()
+        model.gradient_checkpointing_enable({"use_reentrant": arguments.checkpointing == "reentrant"})
         model.enable_input_require_grads()
     model = get_peft_model(model, LoraConfig(task_type="SEQ_2_SEQ_LM", r=8, target_modules=["q_proj", "v_proj"]))
     trainable = [param for param in model.parameters() if param.requires_grad]

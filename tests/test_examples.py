@@ -124,7 +124,9 @@ def test_dpo_with_varying_lengths_is_no_leak(ranks, tmp_path):
     assert "<svg" in (tmp_path / "timeline.svg").read_text()
 
 
-@pytest.mark.parametrize("flags", [[], ["--zero-init", "--checkpointing"]], ids=["plain", "init-checkpointing"])
+@pytest.mark.parametrize(
+    "flags", [[], ["--zero-init", "--checkpointing=reentrant"]], ids=["plain", "init-checkpointing"]
+)
 def test_lora_on_bart_does_not_grow(ranks, flags):
     output = output_of("watch_lora_bart.py", "--tiny", "--accumulation=2", *flags)
     assert "Memory over 32 steps on rank 0: steady" in output

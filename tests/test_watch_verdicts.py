@@ -19,7 +19,7 @@ from support.ranks import HAS_GPU
 from support.setups import over
 from support.training import Setup, batch
 
-WIDE = {"width": 256}
+WIDE = {"width": 128}
 ZERO3 = Setup(3, zero={"stage3_param_persistence_threshold": 0})
 
 
@@ -143,7 +143,7 @@ def test_the_steps_left_are_those_that_fit(ranks):
 
 def test_parameters_of_a_second_model_that_are_gathered_one_by_one(ranks):
     engine = ZERO3.start().engine
-    reference = Setup(3, optimizer="none", zero=ZERO3.zero).start(width=256, depth=60)
+    reference = Setup(3, optimizer="none", zero=ZERO3.zero).start(width=128, depth=60)
     layers = reference.model.layers
 
     report, _ = watched(engine, after_step=lambda number: layers[number].weight.all_gather())
@@ -172,6 +172,11 @@ def test_native_code_that_leaks(ranks):
     report, _ = watched(Setup(2).start().engine, after_step=lambda _: malloc(MIB))
     assert (report.verdict, report.phase, report.holder) == ("host-heap", "between steps", None)
     assert report.bytes_per_step == pytest.approx(MIB, rel=0.1)
+
+
+def test_a_cache_with_an_entry_for_each_shape_gets_only_a_note(ranks):
+    report, warnings = watched(Setup(2).start().engine, size=lambda n: 200 - n, after_step=lambda _: malloc(MIB))
+    assert (report.verdict, warnings) == ("steady", []) and "each new shape" in report.notes[0]
 
 
 def test_a_mapped_file_fills_the_page_cache(ranks):
@@ -215,7 +220,7 @@ ACCUMULATING = {"gradient_accumulation_steps": 2}
     Setup(3, offload="both", zero_init=True),
 )
 def test_a_healthy_run_is_steady(ranks, setup, size):
-    run = setup.start(width=128, checkpointed=setup.stage == 3)
+    run = setup.start(checkpointed=setup.stage == 3)
     latest, scalars = {}, []
     run.model.head.register_forward_hook(lambda module, inputs, output: latest.update(logits=output.float()))
 

@@ -25,7 +25,7 @@ def draw(report: WatchReport, path: PathOrNone) -> Any:
     with new_figure(path, 1 + 2.4 * len(panels)) as figure:
         for axes, title in zip(figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels, strict=True):
             for name, color in _PANELS[title].items():
-                if any(series[name]):
+                if max(series[name]) >= 1:
                     axes.plot(steps, series[name], color=color, label=name.replace("_", " "))
             for row, (step, label) in enumerate(marks):
                 axes.axvline(step, color="#999999", linestyle=":")

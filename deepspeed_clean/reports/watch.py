@@ -35,10 +35,10 @@ class Finding(Record):
 
     def __str__(self) -> str:
         where = {None: "", "between steps": ", between steps"}.get(self.phase, f", in {self.phase}")
-        lines = [
-            f"{self.verdict}: {format_bytes(self.nbytes)} on rank {self.rank}, "
-            f"{format_bytes(self.bytes_per_step)} per step{where}{' (cured)' * self.cured}"
-        ]
+        rate = f", {format_bytes(self.bytes_per_step)} per step" if self.bytes_per_step else ""
+        lines = [f"{self.verdict}: {format_bytes(self.nbytes)} on rank {self.rank}{rate}{where}"]
+        if self.cured:
+            return f"{lines[0]}; cured"
         if self.holder is not None:
             lines.append(f"  held by {self.holder}")
         if self.steps_left is not None:

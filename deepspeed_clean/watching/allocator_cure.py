@@ -32,7 +32,8 @@ class AllocatorCure:
 
     def before_largest_batch(self) -> None:
         """Such a batch sets the peak, and what the cache holds was cut for smaller ones."""
-        self._release("before the largest batch so far")
+        if not self._is_expandable:
+            self._release("before the largest batch so far")
 
     def after_step(self, device: Device) -> None:
         if self._users_settings is not None and (obstacle := _new_obstacle()):

@@ -7,7 +7,7 @@ from ..reports import Phase, Verdict
 
 
 class Kind(Enum):
-    """A verdict, and the advice that fits."""
+    """A verdict, and the advice that fits. A kind that is "steady" gets only a note."""
 
     TENSORS = (
         "live-tensors",
@@ -56,6 +56,11 @@ class Kind(Enum):
         "host-heap",
         "Resident memory grows, though malloc has handed out no more. Either its free pages lie between blocks in "
         "use, which remedy=True or MALLOC_MMAP_THRESHOLD_=65536 cures, or native code maps memory by itself.",
+    )
+    SHAPE_CACHE = (
+        "steady",
+        "Host memory grows with each new shape of batch, as cuDNN and oneDNN keep a plan for each. Pad batches to a "
+        "few lengths, or call torch.backends.cuda.enable_cudnn_sdp(False).",
     )
     PAGE_CACHE = (
         "page-cache",

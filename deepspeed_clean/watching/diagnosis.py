@@ -32,7 +32,7 @@ class Diagnosis:
         self.steps = 0
         self.phase: Phase = "between steps"
         self.causes: dict[Any, Cause] = {}
-        self.notes: list[str] = []
+        self.notes: dict[str, None] = {}
         self._sampler, self._batches, self._gathered = Sampler(), Batches(), Gathered(engine)
         self._growth, self._staircases = Growth(self._sampler, self._batches), Staircases()
         self._timeline = Timeline()
@@ -131,6 +131,9 @@ class Diagnosis:
 
     def _accept(self, causes: list[Cause], *, treat: bool = True) -> None:
         for cause in sorted(causes, key=lambda each: each.per_step):
+            if cause.verdict == "steady":
+                self.notes[cause.advice] = None
+                continue
             known = self.causes.get(cause.key)
             cause.found_at, cause.since = (known.found_at, known.since) if known else (self.steps, cause.since)
             if known is None or (not self._is_cured(known) and (cause.nbytes is not None or known.nbytes is None)):

@@ -90,7 +90,7 @@ class Evidence:
         """Bytes per step by which the counter grows beyond the tensors in sight, or 0."""
         if counter in ("allocated", "anonymous") and self._has_larger_batches():
             return 0
-        gains, allowances = [], []
+        gains = []
         for earlier, later in pairwise(self.moments):
             gain = getattr(later.before, counter) - getattr(earlier.after, counter)
             if counter == "files":  # A file that is overwritten, or that pushes another out, adds nothing.
@@ -98,8 +98,13 @@ class Evidence:
             else:
                 gain -= _tensor_bytes(later.stock, counter) - _tensor_bytes(earlier.stock, counter)
             gains.append(gain)
-            allowances.append(_PER_NEW_SHAPE * (later.shapes - earlier.shapes) * (counter in ("heap", "anonymous")))
-        return self._rate(counter, gains) if all(map(int.__gt__, gains, allowances)) else 0
+        return self._rate(counter, gains)
+
+    def follows_new_shapes(self, per_step: float) -> bool:
+        """Whether growth of the heap at this rate may be a cache of plans, with one for each shape of batch."""
+        return per_step * self.interval * INTERVALS <= _PER_NEW_SHAPE * (
+            self.moments[-1].shapes - self.moments[0].shapes
+        )
 
     def growth(self, counter: str) -> int:
         return int(getattr(self.moments[-1].before, counter) - getattr(self.moments[0].after, counter))

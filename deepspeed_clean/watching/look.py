@@ -172,6 +172,8 @@ class Look:
         if (counter := next((name for name in ("heap", "anonymous") if name in rates), None)) is not None:
             holder, phase = yield from self._container(rates[counter])
             kind = Kind.HEAP if holder or counter == "heap" else Kind.HEAP_GAPS
+            if holder is None and self.evidence.follows_new_shapes(rates[counter]):
+                kind = Kind.SHAPE_CACHE
             causes.append(self._cause(kind, counter, rates[counter], holder, phase))
         return causes
 

@@ -118,7 +118,7 @@ class Watch:
             yield
         except Exception as error:  # noqa: BLE001 - logged, and noted in the report
             _log.exception("watch() failed and has stopped. Training goes on.")
-            self._diagnosis.notes.append(f"The watch failed at step {self._diagnosis.steps}: {error!r}")
+            self._diagnosis.notes[f"The watch failed at step {self._diagnosis.steps}: {error!r}"] = None
             self._stop(False)
 
 

@@ -15,7 +15,7 @@ _WASTED_SHARE = 0.2
 
 class _Staircase:
     def __init__(self) -> None:
-        self.rises = self.since = self.last_rise = 0
+        self.rises = self.since = self._last_rise = 0
         self.by_phase: Counter[Phase] = Counter()
         self._top: int | None = None
 
@@ -23,9 +23,9 @@ class _Staircase:
         if self._top is None:
             self._top, self.since = nbytes, step
         elif nbytes > self._top:
-            self.rises += step > self.last_rise
+            self.rises += step > self._last_rise
             self.by_phase[phase] += nbytes - self._top
-            self._top, self.last_rise = nbytes, step
+            self._top, self._last_rise = nbytes, step
 
     def cause(self, kind: Kind, nbytes: int, step: int) -> Cause:
         per_step = self.by_phase.total() / max(step - self.since, 1)
@@ -37,25 +37,28 @@ class Staircases:
     def __init__(self) -> None:
         self._reserved, self._pinned = _Staircase(), _Staircase()
         self._pinned_bar = SMALLEST
+        self._idle_pinned = 0
 
     def see(self, device: Device, phase: Phase, step: int) -> None:
         self._reserved.see(device.reserved, phase, step)
         self._pinned.see(device.pinned, phase, step)
 
     def causes(self, device: Device, step: int) -> list[Cause]:
-        """At the end of a step: those that it has made worse."""
+        """At the end of a step."""
         causes = []
         wasted = device.reserved - device.peak_allocated
         is_large = wasted >= max(SMALLEST, _WASTED_SHARE * device.peak_allocated)
-        if self._reserved.last_rise == step and self._reserved.rises >= _RISES and is_large:
+        if self._reserved.rises >= _RISES and is_large:
             causes.append(self.fragmentation(wasted, step))
         grown = self._pinned.by_phase.total()
         if self._pinned.rises >= _RISES and grown >= self._pinned_bar:
             self._pinned_bar = grown * 3 // 2
             # PyTorch rounds each block up to a power of two.
             used = sum(1 << (e.nbytes - 1).bit_length() for e in stock.take().values() if e.place == "pinned")
-            if (idle := min(device.pinned - used, grown)) >= grown / 4:
-                causes.append(self._pinned.cause(Kind.PINNED_CACHE, idle, step))
+            idle = min(device.pinned - used, grown)
+            self._idle_pinned = idle if idle >= grown / 4 else 0
+        if self._idle_pinned:
+            causes.append(self._pinned.cause(Kind.PINNED_CACHE, self._idle_pinned, step))
         return causes
 
     def fragmentation(self, wasted: int, step: int) -> Cause:

@@ -28,11 +28,11 @@ def is_natively_pinned(tensor: torch.Tensor) -> bool:
     Such memory is freed with the optimizer's buffer object, even while other tensors still view it.
     """
     pins = getattr(sys.modules.get("deepspeed.utils.pin_memory"), "_shared_native_pins", None)
-    return pins is not None and tensor.device == HOST and bool(pins.is_pinned(tensor))
+    return pins is not None and tensor.is_cpu and bool(pins.is_pinned(tensor))
 
 
 def is_pinned(tensor: torch.Tensor) -> bool:
-    return tensor.device == HOST and (tensor.is_pinned() or is_natively_pinned(tensor))
+    return tensor.is_cpu and (tensor.is_pinned() or is_natively_pinned(tensor))
 
 
 def skip_shared_memory_collective() -> None:

@@ -20,4 +20,5 @@ def cells(function: Any, depth: int = 2) -> Iterator[tuple[CellType, Any]]:
 
 def is_deepspeeds(thing: Any) -> bool:
     """Whether a function or class was defined by DeepSpeed."""
-    return str(getattr(thing, "__module__", "")).partition(".")[0] == "deepspeed"
+    name = getattr(thing, "__module__", None)
+    return type(name) is str and (name.startswith("deepspeed.") or name == "deepspeed")

@@ -84,9 +84,9 @@ def remove_unhandled_hooks(module: nn.Module, parts: Collection[int]) -> None:
 
 def _backward_cells(module: nn.Module) -> Iterator[tuple[CellType, Any]]:
     """The cells of the two autograd functions that ZeRO-3 defines for each module."""
-    for name in _BACKWARD_FUNCTIONS:
+    for function in filter(None, map(vars(module).get, _BACKWARD_FUNCTIONS)):
         for method in ("forward", "setup_context"):
-            yield from closures.cells(getattr(vars(module).get(name), method, None))
+            yield from closures.cells(getattr(function, method, None))
 
 
 def offload_behind(module: nn.Module) -> Any:

@@ -70,8 +70,8 @@ def views_a_flat_buffer(param: torch.Tensor) -> bool:
 
 def _drop(param: torch.Tensor, names: Iterable[str]) -> None:
     state = vars(param)
-    for name in names:
-        state.pop(name, None)
+    for name in filter(state.__contains__, names):
+        del state[name]
 
 
 def strip_flat_optimizer(param: torch.Tensor) -> None:
@@ -97,5 +97,7 @@ def strip_shard(param: torch.Tensor) -> None:
     if closures.is_deepspeeds(state.get("all_gather")):
         for cell, _ in closures.cells(state["all_gather"], 0):
             del cell.cell_contents
-    _drop(param, [name for name in _SHARD_FUNCTIONS if closures.is_deepspeeds(state.get(name))])
+    _drop(
+        param, [name for name in filter(state.__contains__, _SHARD_FUNCTIONS) if closures.is_deepspeeds(state[name])]
+    )
     pytorch.shrink_attributes(param)

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -21,10 +21,24 @@ _MODULE_HOOKS = (
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 
 
+def children_of(module: nn.Module) -> list[nn.Module]:
+    """This and the next two are many times faster than the public generators."""
+    return [child for child in module._modules.values() if child is not None]
+
+
+def parameters_of(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
+    """The modules' own, each once."""
+    return list(dict.fromkeys(p for module in modules for p in module._parameters.values() if p is not None))
+
+
+def buffers_of(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
+    return list(dict.fromkeys(b for module in modules for b in module._buffers.values() if b is not None))
+
+
 def remove_module_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> None:
     """Remove hooks for which nobody kept a handle."""
     state = vars(module)
-    for table in _MODULE_HOOKS:
+    for table in filter(state.get, _MODULE_HOOKS):
         for key, hook in list(state[table].items()):
             if unwanted(hook.hook if isinstance(hook, nn.modules.module._WrappedHook) else hook):
                 for name in (*_HOOK_FLAGS, table):
@@ -115,9 +129,13 @@ def builtin_linear() -> Any:
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether a tensor has memory of its own, unlike the wrappers and fakes that compilers and DTensor make."""
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or nn.parameter.is_lazy(tensor):
+    kind = type(tensor)
+    is_subclass = kind is not torch.Tensor and kind is not nn.Parameter
+    if is_subclass and (
+        kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or nn.parameter.is_lazy(tensor)
+    ):
         return False
-    return tensor.layout == torch.strided and not torch._is_functional_tensor(tensor) and torch._C._has_storage(tensor)
+    return tensor.layout is torch.strided and not torch._is_functional_tensor(tensor) and torch._C._has_storage(tensor)
 
 
 def has_storage_of(tensor: torch.Tensor, nbytes: int) -> bool:

@@ -4,7 +4,6 @@ import gc
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
 from itertools import compress
 from operator import not_
 from types import CellType, FrameType
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from .._compat import references
+from ..memory import collector
 from ..reports import Holder, HolderKind
 from . import introspection, wording
 from .walk import Walk
@@ -42,7 +42,7 @@ class Search:
     def run(self, limit: int, argument: Any = None) -> dict[Any, list[Holder]]:
         """Look from the program's variables, then from what only C++ holds, then from garbage."""
         self._limit = limit
-        with _collector_paused():
+        with collector.paused():  # A collection would free the garbage that is to be reported.
             try:
                 everything = gc.get_objects()
                 self._explore("python", _program_variables())
@@ -114,18 +114,6 @@ class Search:
             unseen_tensors = references.tensors_on(storage) > len(tensors)
             if unseen_tensors or any(references.native_holders(each) > hidden[id(each)] for each in tensors):
                 self._add(key, "native", IN_CPP.__str__)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A collection would free the garbage that is to be reported, and the walk's many lists would set off several."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _frames(*, ours: bool) -> Iterator[FrameType]:

@@ -2,8 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,8 +14,7 @@ from ..reports import Place, Role
 _ATOMS = frozenset({type(None), bool, int, float, str})
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     name: str
     role: Role
     place: Place
@@ -26,16 +24,21 @@ class Entry:
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
-    return pytorch.is_ordinary(tensor) and not tensor.is_meta and tensor.numel() > 0
+    return pytorch.is_ordinary(tensor) and tensor.numel() > 0 and not tensor.is_meta
 
 
 def describe(tensor: torch.Tensor) -> str:
     return f"{type(tensor).__name__} {tuple(tensor.shape)}, {tensor.dtype}"
 
 
+def storage_sizes(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
+    """By the storages' ids."""
+    return {pytorch.storage_id(t): t.untyped_storage().nbytes() for t in filter(has_storage, tensors)}
+
+
 def total_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """The size of the tensors' storages, each counted once."""
-    return sum({pytorch.storage_id(t): t.untyped_storage().nbytes() for t in tensors if has_storage(t)}.values())
+    return sum(storage_sizes(tensors).values())
 
 
 class Inventory:
@@ -45,14 +48,10 @@ class Inventory:
         self.entries: dict[int, Entry] = {}
         self._seen: set[int] = set()
 
-    def __contains__(self, tensor: torch.Tensor) -> bool:
-        return has_storage(tensor) and pytorch.storage_id(tensor) in self.entries
-
     def add(self, name: str, tensor: torch.Tensor, role: Role = "other") -> None:
         if has_storage(tensor) and (key := pytorch.storage_id(tensor)) not in self.entries:
             storage = tensor.untyped_storage()
-            on_host: Place = "pinned" if accelerator.is_pinned(tensor) else "host"
-            place = on_host if tensor.device == accelerator.HOST else "device"
+            place: Place = "device" if not tensor.is_cpu else "pinned" if accelerator.is_pinned(tensor) else "host"
             self.entries[key] = Entry(name, role, place, storage.data_ptr(), storage.nbytes(), StorageWeakRef(storage))
 
     def add_parts(self, parts: Mapping[str, Any]) -> None:
@@ -62,26 +61,27 @@ class Inventory:
             self.add_helper(path, value, role)
 
     def add_helper(self, name: str, root: Any, role: Role = "other") -> None:
-        stack = [root]
-        while stack:
-            found = stack.pop()
-            kind = type(found)
-            if kind in _ATOMS or id(found) in self._seen or issubclass(kind, nn.Module):
-                continue
-            self._seen.add(id(found))
-            if issubclass(kind, torch.Tensor):
-                self.add(name, found, role)
-                if found.is_leaf and found.grad is not None:
-                    self.add(f"{name}.grad", found.grad, "gradients")
-            elif issubclass(kind, dict):
-                stack += found.values()
-            elif issubclass(kind, (list, tuple, set, deque)):
-                stack += found
-            elif closures.is_deepspeeds(kind):
-                stack += getattr(found, "__dict__", {}).values()
+        level, seen = [root], self._seen
+        while level:
+            current, level = level, []
+            for found in current:
+                kind = type(found)
+                if kind in _ATOMS or id(found) in seen:
+                    continue
+                seen.add(id(found))
+                if issubclass(kind, torch.Tensor):
+                    self.add(name, found, role)
+                    if found.is_leaf and found.grad is not None:
+                        self.add(f"{name}.grad", found.grad, "gradients")
+                elif issubclass(kind, dict):
+                    level += found.values()
+                elif issubclass(kind, (list, tuple, set, deque)):
+                    level += found
+                elif closures.is_deepspeeds(kind) and not issubclass(kind, nn.Module):
+                    level += getattr(found, "__dict__", {}).values()
 
-    def alive(self, expected: Iterable[torch.Tensor]) -> list[Entry]:
+    def alive(self, expected: Iterable[torch.Tensor] = ()) -> list[Entry]:
         """The entries that still exist, largest first, leaving out the storages of the expected tensors."""
-        known = {pytorch.storage_id(tensor) for tensor in expected if has_storage(tensor)}
-        left = [entry for key, entry in self.entries.items() if key not in known and not entry.reference.expired()]
-        return sorted(left, key=lambda entry: -entry.nbytes)
+        left = {key: entry for key, entry in self.entries.items() if not entry.reference.expired()}
+        known = storage_sizes(expected) if left else ()
+        return sorted((entry for key, entry in left.items() if key not in known), key=lambda entry: -entry.nbytes)

@@ -10,7 +10,7 @@ import torch
 
 from .._compat import accelerator, pytorch
 from .._compat.accelerator import HOST
-from . import room
+from . import paging, room
 
 # Sizes in PyTorch's CUDA allocator: blocks are multiples of the first, and those above the second share a pool.
 _BLOCK = 512
@@ -40,8 +40,11 @@ def prepare(sizes: Iterable[int], device: torch.device) -> None:
 def move(tensors: Sequence[torch.Tensor], device: torch.device, advance: Callable[[int], object] = int) -> None:
     """Give each tensor a new, unpinned storage on the device. `advance` is told the bytes of each."""
     prepare((tensor.nbytes for tensor in tensors), device)
-    for tensor in tensors:
-        tensor.data = tensor.data.to(device, copy=True)
+    copies: Iterable[torch.Tensor] = (torch.empty_like(t.data, device=device, pin_memory=False) for t in tensors)
+    if device == HOST and any(tensor.device != HOST for tensor in tensors):
+        copies = paging.paged_in(copies)
+    for copy, tensor in zip(copies, tensors, strict=True):
+        tensor.data = copy.copy_(tensor.data)
         advance(tensor.nbytes)
 
 

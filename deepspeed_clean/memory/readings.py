@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 import torch
 
+from .._compat import cuda_allocator
 from ..reports import Readings
 from .inventory import total_bytes
 
@@ -17,12 +18,8 @@ def take() -> Readings:
     rss = psutil.Process().memory_info().rss
     if not torch.cuda.is_initialized():
         return Readings(allocated=0, reserved=0, pinned=0, rss=rss)
-    return Readings(
-        allocated=torch.cuda.memory_allocated(),
-        reserved=torch.cuda.memory_reserved(),
-        pinned=torch.cuda.host_memory_stats().get("allocated_bytes.current", 0),
-        rss=rss,
-    )
+    allocated, _, reserved = cuda_allocator.device_bytes(torch.cuda.current_device())
+    return Readings(allocated=allocated, reserved=reserved, pinned=cuda_allocator.pinned_bytes(), rss=rss)
 
 
 class _MallocInfo(ctypes.Structure):

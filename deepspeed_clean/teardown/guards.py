@@ -49,7 +49,7 @@ class _Sharded(_Guard):
 
 
 def _partitioned(module: nn.Module) -> list[nn.Parameter]:
-    return list(filter(partitions.is_partitioned, module.parameters(recurse=False)))
+    return list(filter(partitions.is_partitioned, pytorch.parameters_of([module])))
 
 
 def _guard_of(module: nn.Module) -> Any:

@@ -15,15 +15,19 @@ def references_to_itself(root: Any) -> int | None:
 
     Those do not keep it from the collector. None if there is too much to search.
     """
-    count, seen, queue = 0, {id(root)}, [root]
-    for holder in queue:
+    count, seen, level = 0, {id(root)}, [root]
+    while level:  # A level at a time, so that built-in functions do nearly all the work.
         if len(seen) > _MOST_OBJECTS:
             return None
         # A function's globals lead to the whole program.
-        held = (holder.__closure__, holder.__defaults__) if type(holder) is FunctionType else gc.get_referents(holder)
-        for found in held:
-            count += found is root
-            if gc.is_tracked(found) and id(found) not in seen and not issubclass(type(found), _ENDS):
-                seen.add(id(found))
-                queue.append(found)
+        functions = [each for each in level if type(each) is FunctionType]
+        held = gc.get_referents(*(each for each in level if type(each) is not FunctionType))
+        held += (part for function in functions for part in (function.__closure__, function.__defaults__))
+        tracked = list(filter(gc.is_tracked, held))
+        ids = list(map(id, tracked))
+        count += ids.count(id(root))
+        by_id = dict(zip(ids, tracked, strict=True))
+        fresh = by_id.keys() - seen
+        seen |= fresh
+        level = [each for each in map(by_id.__getitem__, fresh) if not issubclass(type(each), _ENDS)]
     return count

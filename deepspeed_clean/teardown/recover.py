@@ -10,7 +10,7 @@ from .._compat.accelerator import HOST
 from .._compat.spread import Spread
 from ..errors import DoesNotFitError, RankError
 from ..meeting import RankFailedError
-from ..memory import caches, packing, room
+from ..memory import caches, packing, paging, room
 from ..reports import format_bytes
 from . import fit, pending, progress
 from .collectives import Gatherer
@@ -73,8 +73,11 @@ def make_whole(target: Target, plan: Plan) -> None:
     def gather() -> None:
         total = sum(source.shape.numel() * source.dtype.itemsize for source in remote.values())
         with progress.bar("Gathering weights", total, plan.meeting.rank) as bar:
-            for param, source in remote.items():
-                gatherers[0].gather(source, wholes.get(param), bar.update)
+            targets: Iterable[torch.Tensor | None] = map(wholes.get, remote)
+            if plan.destination == HOST:
+                targets = paging.paged_in(wholes[param] for param in remote)
+            for whole, source in zip(targets, remote.values(), strict=True):
+                gatherers[0].gather(source, whole, bar.update)
         accelerator.synchronize()
 
     plan.meeting.together("make room for the weights", prepare)

@@ -13,8 +13,8 @@ from .._compat import accelerator, engines, nvme, partitions
 from ..diagnose import survivors
 from ..errors import DeepSpeedCleanError, TeardownError
 from ..meeting import DEFAULT_TIMEOUT
-from ..memory import caches, packing, readings
-from ..memory.inventory import Entry, Inventory, total_bytes
+from ..memory import caches, collector, packing, readings
+from ..memory.inventory import Entry, Inventory, storage_sizes
 from ..reports import Survivor, TeardownReport
 from . import graphs, preflight, secure, steps, tombstone, weights
 from . import target as targets
@@ -50,8 +50,8 @@ def is_unreleased(engine: nn.Module) -> bool:
 
 def tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list[tombstone.Epitaph]]:
     """Needs every rank whenever weights are gathered. The epitaphs that it returns still keep their models alive."""
-    # Tensors made in inference mode could never be trained.
-    with torch.inference_mode(False), torch.no_grad():
+    # Tensors made in inference mode could never be trained. A collection would take longer than all the rest.
+    with torch.inference_mode(False), torch.no_grad(), collector.paused():
         return _tear_down(thing, options)
 
 
@@ -101,14 +101,16 @@ def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list
         }
     )
 
-    held = sum(entry.nbytes for entry in inventory.entries.values())
+    kept = storage_sizes(weights.kept(target))
+    gone = sum(entry.nbytes for entry in inventory.entries.values() if entry.reference.expired())
+    new = sum(nbytes for key, nbytes in kept.items() if key not in inventory.entries)
     report = TeardownReport(
         rank=plan.meeting.rank,
         stage=target.engines[-1].stage if target.engines else None,
         weights=plan.placement,
         master=options.master,
-        weights_bytes=total_bytes(weights.kept(target)),
-        freed_bytes=max(held - sum(entry.nbytes for entry in inventory.alive(())) - _new_bytes(target, inventory), 0),
+        weights_bytes=sum(kept.values()),
+        freed_bytes=max(gone - new, 0),
         before=before,
         after=readings.take(),
         survivors=tuple(explained),
@@ -161,13 +163,12 @@ def _run_steps(named: dict[str, Callable[[], None]]) -> dict[str, Exception]:
 
 
 def _survivors(target: Target, inventory: Inventory) -> list[Entry]:
+    large = [entry for entry in inventory.entries.values() if entry.nbytes >= _SMALLEST_SURVIVOR]
+    if all(entry.reference.expired() for entry in large):
+        return []
     shards = [partitions.shard(param) for param in target.shared_params if partitions.is_partitioned(param)]
     alive = inventory.alive([*weights.kept(target), *target.shared_params, *shards])
     return [entry for entry in alive if entry.nbytes >= _SMALLEST_SURVIVOR]
-
-
-def _new_bytes(target: Target, inventory: Inventory) -> int:
-    return total_bytes(tensor for tensor in weights.kept(target) if tensor not in inventory)
 
 
 def _collect_survivors(target: Target, inventory: Inventory) -> None:

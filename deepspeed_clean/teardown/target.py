@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import dataclass
+from functools import cached_property
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .._compat import census, engines, features, modules, nvme, parallel, partitions, workers
+from .._compat import census, engines, features, modules, nvme, parallel, partitions, pytorch, workers
 from ..errors import OptionError
 from . import tombstone
 
@@ -78,11 +79,10 @@ class Target:
     def partitioned(self) -> list[nn.Parameter]:
         return [param for param in self.params if partitions.is_partitioned(param)]
 
-    @property
+    @cached_property
     def buffers(self) -> list[torch.Tensor]:
-        shared = {id(buffer) for module in self.shared_modules for buffer in module.buffers(recurse=False)}
-        own = dict.fromkeys(buffer for module in self.modules for buffer in module.buffers(recurse=False))
-        return [buffer for buffer in own if id(buffer) not in shared]
+        shared = set(pytorch.buffers_of(self.shared_modules))
+        return [buffer for buffer in pytorch.buffers_of(self.modules) if buffer not in shared]
 
     @property
     def part_ids(self) -> set[int]:
@@ -127,7 +127,7 @@ def _find(thing: nn.Module) -> Target:
     ]
     claimed = {id(each) for engine in others for each in _claims(engine)}
     all_modules = _modules_in(model)
-    all_params = dict.fromkeys(_parameters_in(model))
+    all_params = dict.fromkeys(pytorch.parameters_of(all_modules))
     outside = [param for facts in chosen for param in facts.params if param not in all_params]
     all_params.update(dict.fromkeys(outside))
     if any(map(partitions.is_partitioned, outside)):  # Layers that were taken out of the model.
@@ -168,12 +168,12 @@ def _modules_in(model: nn.Module) -> list[nn.Module]:
             stack.append(model_behind(module))
         elif module is not None and module not in found:
             found[module] = None
-            stack += reversed(list(module.children()))
+            stack += reversed(pytorch.children_of(module))
     return list(found)
 
 
 def _parameters_in(model: nn.Module) -> list[nn.Parameter]:
-    return [param for module in _modules_in(model) for param in module.parameters(recurse=False)]
+    return pytorch.parameters_of(_modules_in(model))
 
 
 def _model_awaiting_teardown(engine: Any) -> nn.Module | None:

@@ -1,0 +1,65 @@
+"""The plots of compare.py. `python benchmarks/plots.py FOLDER` draws them again from its results.json."""
+
+import json
+import sys
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+STYLES = {
+    "no destroy": ("#D55E00", "o", "stock: handles dropped, no destroy()"),
+    "stock, held": ("#E69F00", "s", "stock: destroy(), handles held"),
+    "stock, dropped": ("#999999", "^", "stock: destroy(), handles dropped"),
+    "free_memory": ("#CC79A7", "x", "accelerate: free_memory()"),
+    "full": ("#0072B2", "D", "destroy(full=True), handles held"),
+}
+
+
+def draw(summary, folder):
+    title = f"{summary['size']} Llama, DeepSpeed {summary['versions']['deepspeed']}, {summary['hardware']}"
+    setups = {result["setup"]: [] for result in summary["results"]}
+    for result in summary["results"]:
+        setups[result["setup"]].append(result)
+    for name, draw_one, height in (("memory", memory, 3.3), ("speed", speed, 2.8)):
+        figure = Figure(figsize=(max(4.2 * len(setups), 8.4), height), layout="constrained")
+        for axes, (setup, results) in zip(
+            figure.subplots(1, len(setups), squeeze=False)[0], setups.items(), strict=True
+        ):
+            draw_one(axes, results)
+            axes.set_title(setup.replace("zero", "ZeRO-").replace("-offload", " with offload"), fontsize=10)
+            axes.spines[["top", "right"]].set_visible(False)
+        if name == "memory":
+            figure.legend(
+                *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False, fontsize=9
+            )
+        figure.suptitle(title, fontsize=10)
+        figure.savefig(Path(folder, f"{name}.png"), dpi=100)
+
+
+def memory(axes, results):
+    for result in results:
+        if result["method"] in STYLES:
+            color, marker, label = STYLES[result["method"]]
+            on_gpu = "allocated" in result["left"][0]
+            left = [each["allocated"] + each["pinned"] if on_gpu else each["heap"] for each in result["left"]]
+            cycles = range(len(left) + 1)
+            axes.plot(cycles, [0, *(n / 2**30 for n in left)], color=color, marker=marker, markersize=4, label=label)
+            axes.set(
+                xticks=cycles,
+                xlabel="trials",
+                ylabel=f"GiB left {'on the GPU or pinned' if on_gpu else 'on the heap'}",
+            )
+
+
+def speed(axes, results):
+    bars = axes.barh(
+        [each["method"] for each in results], [1000 * each["seconds"] for each in results], color="#0072B2"
+    )
+    axes.bar_label(bars, [f" {each['trials_per_minute']:.1f} trials/min" for each in results], fontsize=8)
+    axes.invert_yaxis()
+    axes.margins(x=0.45)
+    axes.set_xlabel("teardown, ms")
+
+
+if __name__ == "__main__":
+    draw(json.loads(Path(sys.argv[1], "results.json").read_text()), sys.argv[1])

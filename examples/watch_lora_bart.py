@@ -68,21 +68,18 @@ def main():
     trainable = [param for param in model.parameters() if param.requires_grad]
     engine, *_ = deepspeed.initialize(model=model.train(), model_parameters=trainable, config=settings)
 
-    after_backward = []
     with deepspeed_clean.watch(engine, remedy=arguments.remedy) as watch:
-        for _ in range(arguments.steps * arguments.accumulation):
-            tokens = torch.randint(3, model.config.vocab_size, (4, 16 if arguments.tiny else 128)).to(engine.device)
-            engine.backward(engine(input_ids=tokens, labels=tokens).loss)
-            after_backward.append(torch.cuda.memory_allocated() / 2**20)
-            engine.step()
+        for step in range(1, arguments.steps + 1):
+            used = []
+            for _ in range(arguments.accumulation):
+                tokens = torch.randint(3, model.config.vocab_size, (4, 16 if arguments.tiny else 128)).to(
+                    engine.device
+                )
+                engine.backward(loss := engine(input_ids=tokens, labels=tokens).loss)
+                used.append(torch.cuda.memory_allocated() / 2**20)
+                engine.step()
+            print(f"step {step}: loss {loss:.4f}; after backward {used[0]:,.1f} MiB at first, {used[-1]:,.1f} at last")
     print(watch.report())
-
-    for step in (1, arguments.steps // 2, arguments.steps):
-        first, last = (
-            after_backward[(step - 1) * arguments.accumulation],
-            after_backward[step * arguments.accumulation - 1],
-        )
-        print(f"step {step}: {first:,.1f} MiB allocated after its first backward pass, {last:,.1f} MiB after its last")
 
 
 if __name__ == "__main__":

@@ -114,8 +114,10 @@ def test_a_tensor_that_grows_by_concatenation(ranks):
     report, _ = watched(
         Setup(2).start().engine, after_step=lambda _: state.update(all=torch.cat([state["all"], block()]))
     )
-    assert report.verdict == "live-tensors" and report.holder.endswith("()>['all']")
-    assert report.bytes_per_step == pytest.approx(MIB, rel=0.05)
+    # On a GPU each larger block also leaves the last one in the cache.
+    (finding,) = [each for each in report.findings if each.verdict != "fragmentation"]
+    assert finding.verdict == "live-tensors" and finding.holder.endswith("()>['all']")
+    assert finding.bytes_per_step == pytest.approx(MIB, rel=0.05)
 
 
 def test_an_occasional_leak_is_found_in_a_longer_run(ranks):

@@ -39,8 +39,9 @@ class Kind(Enum):
     )
     GATHERED = (
         "gathered-parameters",
-        "These ZeRO-3 parameters are whole when a forward pass starts. Gather only in a "
-        "`with GatheredParameters(...)` block and leave it, or pass remedy=True.",
+        "These ZeRO-3 parameters are whole when a forward pass starts. If your code gathers them, do so in a "
+        "`with GatheredParameters(...)` block and leave it. Older releases of DeepSpeed also leave frozen ones "
+        "behind in backward. remedy=True partitions them again.",
     )
     PINNED_CACHE = (
         "pinned-cache",

@@ -23,6 +23,7 @@ from .trend import Window
 _TRACED_STEPS = 8
 _TRACED_PHASES = 40  # Each costs a search of the heap.
 _CONTAINER_STEPS = 4
+_NOTABLE_PLANS = 512 * 2**10  # Bytes per step. Less is usual whenever shapes vary.
 _COUNTERS = {"device": "allocated", "pinned": "pinned", "host": "heap"}
 
 
@@ -173,6 +174,8 @@ class Look:
             holder, phase = yield from self._container(rates[counter])
             kind = Kind.HEAP if holder or counter == "heap" else Kind.HEAP_GAPS
             if holder is None and self.evidence.follows_new_shapes(rates[counter]):
+                if rates[counter] < _NOTABLE_PLANS:
+                    return causes
                 kind = Kind.SHAPE_CACHE
             causes.append(self._cause(kind, counter, rates[counter], holder, phase))
         return causes

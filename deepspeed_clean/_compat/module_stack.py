@@ -22,6 +22,11 @@ def _drop(entry: Any) -> None:
         del _STACK[index]
 
 
+def models() -> list[Any]:
+    """The model of each ZeRO-3 engine, perhaps as a proxy, and any modules that are running."""
+    return list(_STACK)
+
+
 def remove(modules: Iterable[nn.Module]) -> None:
     states = {id(vars(module)) for module in modules}  # A proxy has its module's `__dict__`.
     for entry in [entry for entry in _STACK if id(getattr(entry, "__dict__", None)) in states]:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._compat import blocks, census, engines, partitions, pytorch, stepping
+from .._compat import blocks, census, engines, module_stack, partitions, pytorch, stepping
 from ..meeting import Meeting
 from ..memory import owners
 from ..reports import Phase
@@ -26,13 +26,17 @@ class Gathered:
         self._last_left = self._most = self._first = self._running = self._forwards = self._count = 0
         self._largest: Callable[[], Any] = lambda: None
         self._phase: Phase = "between steps"
-        if engines.stage_of(engine) == 3:
-            self.find_parameters()
+        # Other engines' models count too: nothing ever releases the parameters of one that is not stepped.
+        self._follow(
+            [*engines.parameters_of(engine), *(p for root in module_stack.models() for p in root.parameters())]
+        )
 
     def find_parameters(self) -> None:
-        """Other models count too: nothing ever releases the parameters of one that no engine steps."""
-        found = filter(partitions.is_partitioned, census.instances(nn.Parameter))
-        self._params = [weakref.ref(param) for param in found]
+        """Also those of models that have no engine. Searches the heap."""
+        self._follow(census.instances(nn.Parameter))
+
+    def _follow(self, params: list[Any]) -> None:
+        self._params = list(map(weakref.ref, dict.fromkeys(filter(partitions.is_partitioned, params))))
 
     def left(self) -> list[Any]:
         return partitions.left_gathered(map(weakref.ref.__call__, self._params))

@@ -9,8 +9,16 @@ from .trend import Rise, Trend
 
 # The rise that earns a first look. After each look a counter must rise twice as much for the next, so noise
 # and caches that fill are looked at only a few times in any run.
-_FIRST_BARS = Sample(allocated=16 * KIB, pinned=MIB, heap=MIB, anonymous=8 * MIB, files=4 * MIB, graphs=2)
-_HEAP_BAR_WITHOUT_GPU = 64 * KIB  # There the model's tensors are on the heap.
+_FIRST_BARS = {
+    "allocated": 16 * KIB,
+    "pinned": MIB,
+    "heap": 32 * KIB,
+    "anonymous": 8 * MIB,
+    "files": 4 * MIB,
+    "graphs": 2,
+}
+# While the number of tensors stays level, less than this is the libraries' own bookkeeping.
+_WITHOUT_TENSORS = 2 * MIB
 _BAR_GROWTH = 2
 
 
@@ -18,9 +26,7 @@ class Growth:
     def __init__(self, sampler: Sampler, batches: Batches) -> None:
         self.trend = Trend()
         self._sampler, self._batches = sampler, batches
-        first = _FIRST_BARS if sampler.gpu else _FIRST_BARS._replace(heap=_HEAP_BAR_WITHOUT_GPU)
-        self._least: dict[str, int] = first._asdict()
-        self._bars = dict(self._least)
+        self._bars = dict(_FIRST_BARS)
         self._looked_at: dict[str, Rise] = {}
         self._look: Look | None = None
         self._running: Waiting[list[Cause]] | None = None
@@ -30,7 +36,7 @@ class Growth:
         return self._send(change)
 
     def see_step(self, step: int, sample: Sample) -> list[Cause]:
-        rises = list(filter(self._clears_bar, self.trend.add(sample)))
+        rises = list(filter(self._clears_bar, _telling(self.trend.add(sample))))
         causes = self._send(None)
         # A look at slow growth takes long, and gives way to one at faster growth.
         if rises and not causes and (self._look is None or rises[0].steps * 4 < self._look.evidence.interval):
@@ -60,7 +66,7 @@ class Growth:
             return True
         # Growth that comes seldom escapes a short look. It adds up, and then gets a longer one.
         last = self._looked_at.get(rise.counter, rise)
-        is_longer = rise.steps > last.steps and rise.amount >= self._least[rise.counter]
+        is_longer = rise.steps > last.steps and rise.amount >= _FIRST_BARS[rise.counter]
         return is_longer and rise.floor - last.floor >= self._bars[rise.counter]
 
     def _send(self, event: Change | None) -> list[Cause]:
@@ -75,3 +81,13 @@ class Growth:
                 cause.since = self._since
             return causes
         return []
+
+
+def _telling(rises: list[Rise]) -> list[Rise]:
+    with_tensors = {rise.steps for rise in rises if rise.counter == "tensors"}
+    return [
+        rise
+        for rise in rises
+        if rise.counter in _FIRST_BARS
+        and (rise.counter == "graphs" or rise.steps in with_tensors or rise.amount >= _WITHOUT_TENSORS)
+    ]

@@ -1,6 +1,7 @@
 """The counters that are read at every step. Together they take well under a millisecond."""
 
 import os
+import sys
 import time
 from typing import NamedTuple
 
@@ -23,13 +24,14 @@ class Device(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """The counters whose trend is followed. All but `graphs` are in bytes."""
+    """The counters whose trend is followed. All but the last two are in bytes."""
 
     allocated: int
     pinned: int
     heap: int  # Handed out by malloc, which includes the tensors of a CPU.
     anonymous: int  # Resident and in no file. It also has malloc's free pages, and Python's small objects.
     files: int  # What this process has put into the page cache: mapped, read from disk, or written.
+    tensors: int  # How many Python has, plus a constant: each refers to its class.
     graphs: int  # How many steps' autograd graphs are alive.
 
 
@@ -54,7 +56,7 @@ class Sampler:
         self.mapped -= device.pinned  # The driver maps it as shared memory.
         files = self.mapped + _transferred()
         heap = anonymous if self._heap is None else self._heap
-        return Sample(device.allocated, device.pinned, heap, anonymous, files, graphs)
+        return Sample(device.allocated, device.pinned, heap, anonymous, files, sys.getrefcount(torch.Tensor), graphs)
 
     def _count_heap(self) -> None:
         started = time.thread_time()

@@ -49,6 +49,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         ranks.join(0, 1, folder)
         gc.unfreeze()
+        torch.set_num_threads(1)
         pause = max(STEP_SECONDS - seconds(None, arguments.stage, 50, 0), 0)
         ratios = []
         for _ in range(arguments.pairs):

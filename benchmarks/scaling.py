@@ -35,6 +35,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         ranks.join(0, 1, folder)
         gc.unfreeze()
+        torch.set_num_threads(1)
         deepspeed_clean.patch()
         # The small model comes first: after the large one its teardown would have a larger heap to trim.
         few, many = (

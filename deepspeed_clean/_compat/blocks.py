@@ -1,6 +1,7 @@
 """`GatheredParameters` blocks that are open while an engine is destroyed."""
 
 import gc
+import weakref
 from collections.abc import Collection, Sequence
 from types import MethodType
 from typing import Any
@@ -12,6 +13,25 @@ from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 from . import census, partitions
 
 _DEPTH: str | None = getattr(partition_parameters, "DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR", None)
+
+# Older releases do not mark a parameter that is in a block, and each persistent one looks as if it were. There this
+# is filled while patch() is on, which saves a search of the heap at each teardown.
+_tracked: "weakref.WeakSet[Any] | None" = None
+
+
+def start_tracking() -> None:
+    global _tracked
+    _tracked = None if _DEPTH else weakref.WeakSet(census.instances(GatheredParameters))
+
+
+def track(block: Any) -> None:
+    if _tracked is not None:
+        _tracked.add(block)
+
+
+def stop_tracking() -> None:
+    global _tracked
+    _tracked = None
 
 
 def _may_be_in_a_block(param: torch.Tensor) -> bool:
@@ -28,7 +48,7 @@ def open_on(params: Sequence[torch.Tensor]) -> list[Any]:
         return []
     found = [
         block
-        for block in census.instances(GatheredParameters)
+        for block in (census.instances(GatheredParameters) if _tracked is None else list(_tracked))
         if vars(block).get("enabled") and any(id(param) in hinted for param in vars(block).get("params", ()))
     ]
     if len(found) < 2:

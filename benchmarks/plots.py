@@ -43,12 +43,24 @@ def memory(axes, results):
             on_gpu = "allocated" in result["left"][0]
             left = [each["allocated"] + each["pinned"] if on_gpu else each["heap"] for each in result["left"]]
             cycles = range(len(left) + 1)
-            axes.plot(cycles, [0, *(n / 2**30 for n in left)], color=color, marker=marker, markersize=4, label=label)
+            axes.plot(
+                cycles,
+                [0, *(n / 2**30 for n in left)],
+                color=color,
+                marker=marker,
+                label=label,
+                **_emphasis(result["method"]),
+            )
             axes.set(
                 xticks=cycles,
                 xlabel="trials",
                 ylabel=f"GiB left {'on the GPU or pinned' if on_gpu else 'on the heap'}",
             )
+
+
+def _emphasis(method):
+    """Some lines lie on others."""
+    return {"markersize": 11, "fillstyle": "none"} if method.startswith("stock") else {"markersize": 5}
 
 
 def speed(axes, results):

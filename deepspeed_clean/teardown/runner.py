@@ -1,6 +1,5 @@
 """Runs the phases of a teardown in order, and reports on the result."""
 
-import gc
 import time
 import traceback
 from collections.abc import Callable
@@ -9,20 +8,16 @@ from datetime import timedelta
 import torch
 from torch import nn
 
-from .._compat import accelerator, engines, nvme, partitions
-from ..diagnose import survivors
+from .._compat import accelerator, engines, nvme
 from ..errors import DeepSpeedCleanError, TeardownError
 from ..meeting import DEFAULT_TIMEOUT
 from ..memory import caches, collector, packing, readings
-from ..memory.inventory import Entry, Inventory, storage_sizes
-from ..reports import Survivor, TeardownReport
+from ..reports import TeardownReport
 from . import graphs, preflight, secure, steps, tombstone, weights
 from . import target as targets
+from .accounting import Accounts
 from .options import Options, Weights, validate
 from .target import Target
-
-# Scalars such as a gradient norm that the user kept are not worth a line in the report, let alone a collection.
-_SMALLEST_SURVIVOR = 1024
 
 
 def release(
@@ -65,8 +60,8 @@ def _repeat(first: TeardownReport) -> TeardownReport:
 def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list[tombstone.Epitaph]]:
     started, before = time.perf_counter(), readings.take()
     target = targets.find(thing)
-    inventory = _take_inventory(target)
-    plan = preflight.check(target, options, inventory)
+    accounts = Accounts(target)
+    plan = preflight.check(target, options, accounts.inventory)
     try:
         secure.secure(target, plan)
     except DeepSpeedCleanError:
@@ -77,7 +72,6 @@ def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list
     epitaphs = [_begin(facts) for facts in target.engines]
     ceiling = before.allocated + max((param.nbytes for param in target.params), default=0)
     swap_files = {param: path for param in target.partitioned if (path := nvme.parameter_file(param))}
-    explained: list[Survivor] = []
     failures = _run_steps(
         {
             "stop the engine": lambda: steps.stop_engines(target),
@@ -94,26 +88,24 @@ def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list
             "remove swap files": lambda: steps.remove_swap_files(target, swap_files),
             "release process groups": lambda: steps.release_groups(target),
             "restore process-wide state": lambda: steps.restore_process(target),
-            "collect survivors": lambda: _collect_survivors(target, inventory),
+            "collect survivors": accounts.collect_survivors,
             "return device memory": lambda: _return_device_memory(target, ceiling),
             "return host memory": caches.empty_host_caches,
-            "explain the survivors": lambda: explained.extend(survivors.explain(_survivors(target, inventory))),
+            "explain the survivors": accounts.explain_survivors,
         }
     )
 
-    kept = storage_sizes(weights.kept(target))
-    gone = sum(entry.nbytes for entry in inventory.entries.values() if entry.reference.expired())
-    new = sum(nbytes for key, nbytes in kept.items() if key not in inventory.entries)
+    kept, freed = accounts.kept_and_freed()
     report = TeardownReport(
         rank=plan.meeting.rank,
         stage=target.engines[-1].stage if target.engines else None,
         weights=plan.placement,
         master=options.master,
-        weights_bytes=sum(kept.values()),
-        freed_bytes=max(gone - new, 0),
+        weights_bytes=kept,
+        freed_bytes=freed,
         before=before,
         after=readings.take(),
-        survivors=tuple(explained),
+        survivors=tuple(accounts.survivors),
         failed_steps=tuple(failures),
         notes=tuple(plan.notes),
         seconds=time.perf_counter() - started,
@@ -125,21 +117,6 @@ def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list
     for epitaph in epitaphs:
         epitaph.report, epitaph.unfinished = report, None
     return report, epitaphs
-
-
-def _take_inventory(target: Target) -> Inventory:
-    inventory = Inventory()
-    for tensor in weights.kept(target):
-        inventory.add("the weights' old storage", tensor, "weights")
-    for param in target.params:
-        if partitions.is_partitioned(param):
-            inventory.add("a gathered parameter", param, "gathered_parameters")
-        if param.grad is not None:
-            inventory.add("a gradient", param.grad, "gradients")
-    inventory.add_parts(target.parts)
-    for param in target.partitioned:
-        inventory.add_helper("the NVMe swapper", nvme.swapper_of(param), "offload_buffers")
-    return inventory
 
 
 def _begin(facts: targets.EngineFacts) -> tombstone.Epitaph:
@@ -160,21 +137,6 @@ def _run_steps(named: dict[str, Callable[[], None]]) -> dict[str, Exception]:
             traceback.clear_frames(error.__traceback__)  # Their locals may hold half of a model.
             failures[name] = error
     return failures
-
-
-def _survivors(target: Target, inventory: Inventory) -> list[Entry]:
-    large = [entry for entry in inventory.entries.values() if entry.nbytes >= _SMALLEST_SURVIVOR]
-    if all(entry.reference.expired() for entry in large):
-        return []
-    shards = [partitions.shard(param) for param in target.shared_params if partitions.is_partitioned(param)]
-    alive = inventory.alive([*weights.kept(target), *target.shared_params, *shards])
-    return [entry for entry in alive if entry.nbytes >= _SMALLEST_SURVIVOR]
-
-
-def _collect_survivors(target: Target, inventory: Inventory) -> None:
-    """A collection costs more than all the rest, so it runs only when there is something for it to free."""
-    if _survivors(target, inventory):
-        gc.collect()
 
 
 def _return_device_memory(target: Target, ceiling: int) -> None:

@@ -1,29 +1,26 @@
 """One rank's diagnosis of one engine, from the events of its training loop. It never refers to the engine."""
 
-from collections import deque
-from itertools import pairwise
 from typing import Any
 
 import torch.distributed as dist
 
 from .._compat import stepping
 from ..memory import room
-from ..reports import Finding, Phase, WatchReport, format_bytes
-from . import blame, stock
+from ..reports import Finding, Phase, WatchReport
 from .batches import Batches
 from .causes import Cause, Kind
-from .evidence import LEAST, MIB
+from .evidence import MIB
 from .gathered import Gathered
 from .growth import Growth
 from .look import Change
 from .remedies import Remedies
 from .sampling import Sampler
+from .shortage import LastSteps
 from .staircases import SMALLEST, Staircases
 from .timeline import Timeline
 
 _WARM_UP = 2  # Steps in which optimizer state, buckets and ZeRO-3's trace are made.
 _ACTIVATION_SHARE = 0.05  # Of the peak. Smaller activations cannot waste enough to be worth a cure.
-_LAST_STEPS = 4
 
 
 class Diagnosis:
@@ -39,7 +36,7 @@ class Diagnosis:
         self._remedies = Remedies(self.rank, self._sampler, self._gathered) if remedy else None
         self._device = self._sampler.device()
         self._activations = 0
-        self._latest: deque[tuple[int, int]] = deque(maxlen=_LAST_STEPS)  # On the GPU and on the heap.
+        self._last_steps = LastSteps(self._sampler.gpu is not None)
         self._rooms: dict[bool, int] | None = None  # Fixed when the watch ends.
 
     def enter(self, phase: Phase) -> None:
@@ -70,7 +67,7 @@ class Diagnosis:
         device = self._device
         sample = self._sampler.sample(device, self._batches.graphs)
         self._timeline.add((self.steps, *device, sample.heap, self._sampler.rss))
-        self._latest.append((sample.allocated, sample.heap))
+        self._last_steps.see(sample)
         if self._remedies is not None:
             self._remedies.step = self.steps
             self._remedies.after_step(device, sample)
@@ -91,20 +88,12 @@ class Diagnosis:
                 self._remedies.undo()
 
     def explain_shortage(self) -> str:
-        """What can be said when memory has run out, perhaps before any look has ended."""
         self._accept(self._growth.conclude(), treat=False)
         if not self.findings():
-            self._accept(self._sudden_growth(), treat=False)
-        device = self._sampler.device()
+            self._accept(self._last_steps.causes(), treat=False)
         where = "between steps" if self.phase == "between steps" else f"in {self.phase}"
-        lines = [f"Memory ran out {where}, on rank {self.rank}, after {self.steps} steps."]
-        if device.reserved:
-            lines[0] += f" {format_bytes(device.allocated)} is allocated, of {format_bytes(device.reserved)} reserved."
-        steady = "Nothing was growing, so this step needs more than there is: use a smaller batch, or checkpointing."
-        early = "That is too soon to tell whether anything grows."
-        return "\n".join(
-            [*lines, *(list(map(str, self.findings())) or [early if self.steps < _LAST_STEPS else steady])]
-        )
+        title = f"Memory ran out {where}, on rank {self.rank}, after {self.steps} steps."
+        return "\n".join([title, *self._last_steps.explain(self.findings(), self._sampler.device())])
 
     def findings(self) -> list[Finding]:
         current = [cause for cause in self.causes.values() if self._is_cured(cause) or not self._has_stopped(cause)]
@@ -150,19 +139,6 @@ class Diagnosis:
             cause = self._staircases.fragmentation(device.reserved - device.allocated, self.steps)
             cause.phase = cause.phase or "forward"
             self._accept([cause])
-
-    def _sudden_growth(self) -> list[Cause]:
-        on_gpu = self._sampler.gpu is not None
-        gains = [later[not on_gpu] - earlier[not on_gpu] for earlier, later in pairwise(self._latest)]
-        if len(self._latest) < _LAST_STEPS or min(gains) < max(LEAST["allocated"][1], max(gains) / 4):
-            return []
-        others = stock.without(stock.take(), stock.training_state())
-        groups = blame.for_storages({key: e for key, e in others.items() if (e.place == "device") == on_gpu})
-        large = {suspect: [e for e in held.values() if e.nbytes >= MIB // 16] for suspect, held in groups.items()}
-        main = max(large, key=lambda suspect: len(large[suspect]), default=None)
-        if main is None or len(large[main]) < _LAST_STEPS or stock.size(groups[main]) < sum(gains):
-            return []
-        return [Cause(Kind.GARBAGE if main.is_garbage else Kind.TENSORS, min(gains), on_gpu, holder=main.path)]
 
     def _is_cured(self, cause: Cause) -> bool:
         return self._remedies is not None and self._remedies.cures(cause)

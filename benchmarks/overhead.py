@@ -10,6 +10,7 @@ import gc
 import statistics
 import tempfile
 import time
+from itertools import islice
 
 import torch
 import transformers.trainer  # noqa: F401 - its objects make each search of the heap slower
@@ -22,20 +23,34 @@ from support.training import Setup
 STEP_SECONDS = 0.1
 
 
-def seconds(subject, stage, steps, pause):
-    if subject == "patch":
-        deepspeed_clean.patch()
-    run = Setup(stage).trained(depth=12, steps=3)
-    gc.collect()
+def seconds(run, steps, pause, block=contextlib.nullcontext):
+    """The mean time of a step."""
     started = time.perf_counter()
-    with deepspeed_clean.watch(run.engine) if subject == "watch" else contextlib.nullcontext():
+    with block():
         for _ in range(steps):
             run.train(1)
             time.sleep(pause)
-    elapsed = time.perf_counter() - started
+    return (time.perf_counter() - started) / steps
+
+
+def on_a_new_engine(stage, steps, pause, patched=False):
+    if patched:
+        deepspeed_clean.patch()
+    run = Setup(stage).trained(depth=12, steps=3)
+    gc.collect()
+    mean = seconds(run, steps, pause)
     deepspeed_clean.release(run.engine)
     deepspeed_clean.unpatch()
-    return elapsed / steps
+    return mean
+
+
+def pairs(subject, stage, steps, pause):
+    """The time without and with. Engines differ a little, so `watch` uses one; `patch` changes an engine for good."""
+    while subject == "patch":
+        yield on_a_new_engine(stage, steps, pause), on_a_new_engine(stage, steps, pause, patched=True)
+    run = Setup(stage).trained(depth=12, steps=3)
+    while True:
+        yield seconds(run, steps, pause), seconds(run, steps, pause, lambda: deepspeed_clean.watch(run.engine))
 
 
 def main():
@@ -50,10 +65,9 @@ def main():
         ranks.join(0, 1, folder)
         gc.unfreeze()
         torch.set_num_threads(1)
-        pause = max(STEP_SECONDS - seconds(None, arguments.stage, 50, 0), 0)
+        pause = max(STEP_SECONDS - on_a_new_engine(arguments.stage, 50, 0), 0)
         ratios = []
-        for _ in range(arguments.pairs):
-            plain, other = (seconds(s, arguments.stage, arguments.steps, pause) for s in (None, arguments.subject))
+        for plain, other in islice(pairs(arguments.subject, arguments.stage, arguments.steps, pause), arguments.pairs):
             ratios.append(other / plain)
             print(f"{1000 * plain:.2f} ms a step, {1000 * other:.2f} ms with {arguments.subject}", flush=True)
         print(f"ZeRO-{arguments.stage}: {arguments.subject} adds {statistics.median(ratios) - 1:.2%}")

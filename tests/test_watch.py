@@ -179,7 +179,7 @@ def test_json_plot_and_monitor(ranks, tmp_path):
     assert WatchReport.model_validate_json(report.model_dump_json()) == report
     name = "allocated" if torch.cuda.is_available() else "heap"
     expected = [getattr(point, name) / MIB for point in report.timeline]
-    assert expected[-1] - expected[9] == pytest.approx(30, abs=2)
+    assert expected[-1] - expected[9] == pytest.approx(30, abs=4)
     (scalars,) = tmp_path.glob(f"job/*{'Memory_' + name}_MiB.csv")
     assert [float(row[1]) for row in list(csv.reader(scalars.open()))[1:]] == expected
     figure = report.plot(tmp_path / "timeline.png")

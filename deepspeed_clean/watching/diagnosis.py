@@ -51,6 +51,7 @@ class Diagnosis:
         self._accept(self._growth.see_change(change))
 
     def before_forward(self, engine: Any, inputs: Any) -> None:
+        self.enter("forward")
         self._batches.see_inputs(inputs)
         self._gathered.see_forward()
         if self._remedies is not None:

@@ -11,9 +11,11 @@ from .._compat import accelerator, cuda_allocator
 from ..memory import readings
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
-# Counting malloc's bytes walks its free lists. If they are long, it is done less often, to keep within this share.
-_AFFORDABLE_SECONDS = 0.0004
-_AFFORDABLE_SHARE = 0.003
+# Counting malloc's bytes walks its free lists, which costs more than all else. So it is done only as often as this
+# share of the time allows; but unless that is very slow, at least once in the shortest window.
+_AFFORDABLE_SHARE = 0.001
+_VERY_SLOW = 0.001
+_MOST_SKIPPED = 3
 
 
 class Device(NamedTuple):
@@ -39,9 +41,9 @@ class Sampler:
     def __init__(self) -> None:
         device = accelerator.device()
         self.gpu = device if device.type == "cuda" and torch.cuda.is_initialized() else None
-        self.rss = self.mapped = 0
+        self.rss = self.mapped = self._transferred = 0
         self._heap: int | None = None
-        self._heap_due = 0.0
+        self._heap_due, self._skipped, self._is_slow = 0.0, 0, False
 
     def device(self) -> Device:
         if self.gpu is None:
@@ -50,11 +52,13 @@ class Sampler:
 
     def sample(self, device: Device, graphs: int, *, exact: bool = False) -> Sample:
         self.rss, self.mapped = (int(pages) * _PAGE for pages in _read("/proc/self/statm").split()[1:3])
-        if exact or time.perf_counter() >= self._heap_due:
+        self._skipped += 1
+        if exact or time.perf_counter() >= self._heap_due or (self._skipped > _MOST_SKIPPED and not self._is_slow):
             self._count_heap()
+            self._transferred = _transferred()
         anonymous = self.rss - self.mapped
         self.mapped -= device.pinned  # The driver maps it as shared memory.
-        files = self.mapped + _transferred()
+        files = self.mapped + self._transferred
         heap = anonymous if self._heap is None else self._heap
         return Sample(device.allocated, device.pinned, heap, anonymous, files, sys.getrefcount(torch.Tensor), graphs)
 
@@ -62,7 +66,8 @@ class Sampler:
         started = time.thread_time()
         self._heap = readings.malloc_bytes()
         cost = time.thread_time() - started
-        self._heap_due = time.perf_counter() + max(cost - _AFFORDABLE_SECONDS, 0) / _AFFORDABLE_SHARE
+        self._heap_due = time.perf_counter() + cost / _AFFORDABLE_SHARE
+        self._skipped, self._is_slow = 0, cost > _VERY_SLOW
 
 
 def _read(path: str) -> bytes:

@@ -3,8 +3,8 @@
 import logging
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from .._compat import engines, stepping
 from ..errors import DeepSpeedCleanWarning
 from ..meeting import DEFAULT_TIMEOUT, Meeting, seconds_in
-from ..reports import WatchReport
+from ..reports import Phase, WatchReport
 from . import hooks
 from .diagnosis import Diagnosis
 
@@ -66,32 +66,33 @@ class Watch:
         )
 
     def _before(self, engine: Any, method: stepping.Method, inputs: Any) -> None:
-        with self._harmless():
-            self._diagnosis.enter(method.phase)
-            if method.phase == "forward":
-                self._diagnosis.before_forward(engine, inputs)
+        if method.phase == "forward":
+            self._harmlessly(self._diagnosis.before_forward, engine, inputs)
+        elif method.phase != self._diagnosis.phase:
+            self._harmlessly(self._diagnosis.enter, method.phase)
 
     def _after(self, engine: Any, method: stepping.Method, result: Any) -> None:
-        diagnosis, is_forward = self._diagnosis, method.phase == "forward"
-        with self._harmless():
-            if is_forward:
-                diagnosis.after_forward(result)
-            # The loss that the program computes from the outputs belongs to the forward pass.
-            if method.ends_phase and not (is_forward and self._trains and torch.is_grad_enabled()):
-                diagnosis.enter("between steps")
-            has_updated = method.phase == "step" and stepping.updates(engine) != self._updates
-            if has_updated or (is_forward and not self._trains):
-                self._updates = stepping.updates(engine)
-                diagnosis.end_step(engine)
-        if diagnosis.causes and not self._has_warned:
-            self._warn()
+        if method.ends_phase:
+            self._harmlessly(self._end_phase, engine, method.phase, result)
+            if self._diagnosis.causes and not self._has_warned:
+                self._warn()
+
+    def _end_phase(self, engine: Any, phase: Phase, result: Any) -> None:
+        diagnosis, is_forward = self._diagnosis, phase == "forward"
+        if is_forward:
+            diagnosis.after_forward(result)
+        # The loss that the program computes from the outputs belongs to the forward pass.
+        if not (is_forward and self._trains and torch.is_grad_enabled()):
+            diagnosis.enter("between steps")
+        if (phase == "step" and stepping.updates(engine) != self._updates) or (is_forward and not self._trains):
+            self._updates = stepping.updates(engine)
+            diagnosis.end_step(engine)
 
     def _failed(self, error: BaseException) -> None:
         if _is_out_of_memory(error) and not vars(error).get(_EXPLAINED):
             vars(error)[_EXPLAINED] = self._has_warned = True
-            with self._harmless():
-                # Logged, not warned: a warning can be set to raise, and would hide the error.
-                _log.error("%s", self._diagnosis.explain_shortage())
+            # Logged, not warned: a warning can be set to raise, and would hide the error.
+            self._harmlessly(lambda: _log.error("%s", self._diagnosis.explain_shortage()))
 
     def _warn(self) -> None:
         # The page cache costs nothing, and must not use up the one warning.
@@ -106,16 +107,14 @@ class Watch:
             return
         self._is_stopped = True
         self._undo.close()
-        with self._harmless():
-            self._diagnosis.end(conclude=conclude)
+        self._harmlessly(lambda: self._diagnosis.end(conclude=conclude))
         if self._on_stop is not None:
             self._on_stop(self)
 
-    @contextmanager
-    def _harmless(self) -> Iterator[None]:
+    def _harmlessly(self, action: Callable[..., None], *args: Any) -> None:
         """A fault in the watch must not end the training, or leave the other ranks waiting for this one."""
         try:
-            yield
+            action(*args)
         except Exception as error:  # noqa: BLE001 - logged, and noted in the report
             _log.exception("watch() failed and has stopped. Training goes on.")
             self._diagnosis.notes[f"The watch failed at step {self._diagnosis.steps}: {error!r}"] = None

@@ -19,7 +19,7 @@ class LastSteps:
         self._used: deque[int] = deque(maxlen=_STEPS)
 
     def see(self, sample: Sample) -> None:
-        self._used.append(sample.allocated if self._on_gpu else sample.heap)
+        self._used.append(sample.allocated if self._on_gpu else sample.anonymous)
 
     def causes(self) -> list[Cause]:
         """If each of these steps added about as much, the holder of the most large tensors."""

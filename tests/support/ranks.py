@@ -25,7 +25,21 @@ os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ[
 
 _context = multiprocessing.get_context("forkserver")
 # With a GPU, importing DeepSpeed may start the driver, which does not survive a fork.
-_ON_A_CPU = ["deepspeed", "transformers.trainer", "transformers.models.llama.modeling_llama", "lightning"]
+_ON_A_CPU = [
+    "deepspeed",
+    # The first engine imports these. The server passes over any that a release lacks.
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.superoffload.superoffload_stage3",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed_clean.fixes",
+    "deepspeed_clean.releasing",
+    "deepspeed_clean.watching",
+    "hypothesis",
+    "lightning",
+    "peft",
+    "transformers.models.llama.modeling_llama",
+    "transformers.trainer",
+]
 _context.set_forkserver_preload(["pytest", "torch", "torch._inductor.compile_fx", *([] if HAS_GPU else _ON_A_CPU)])
 
 

@@ -8,25 +8,31 @@ import gc
 import json
 import os
 import platform
+import shlex
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import deepspeed
 import psutil
 import torch
 
 import deepspeed_clean
+from deepspeed_clean.teardown import runner
 
 import plots
 import trials
 from support import measure, ranks
 
-SETUPS = {f"zero{stage}{'-offload' * offload}": (stage, offload) for offload in (False, True) for stage in (1, 2, 3)}
-SETUPS |= {"zero0": (0, False)}
+SETUPS = {f"zero{stage}": (stage, False) for stage in range(4)}
+SETUPS |= {f"zero{stage}-offload": (stage, True) for stage in (1, 2, 3)}
 FRESH = "fresh process"
 
 
@@ -44,6 +50,23 @@ def peak_rss():
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     Path("/proc/self/clear_refs").write_text("5")
     return int(peak.split()[1]) * 1024
+
+
+@contextmanager
+def timed_steps():
+    """Yields the seconds that each named step takes, in each full teardown inside the block."""
+    seconds, run_steps = defaultdict(list), runner._run_steps
+
+    def timed(name, step):
+        started = time.perf_counter()
+        step()
+        seconds[name].append(time.perf_counter() - started)
+
+    def run_timed(steps):
+        return run_steps({name: partial(timed, name, step) for name, step in steps.items()})
+
+    with mock.patch.object(runner, "_run_steps", run_timed):
+        yield seconds
 
 
 def end(handles, method):
@@ -65,19 +88,21 @@ def in_this_process(arguments, setup, method):
     measure.settled()
     measure.trimmed_rss()
     start, cycles, ends, handles, total = readings(), [], [], None, 0
-    for _ in range(arguments.trials):
-        started = time.perf_counter()
-        del handles
-        handles = trials.start(arguments.size, *SETUPS[setup], accelerator)
-        ends.append(end(handles, method))
-        total += time.perf_counter() - started
-        cycles.append({name: nbytes - start[name] for name, nbytes in readings().items()})
+    with timed_steps() as steps:
+        for _ in range(arguments.trials):
+            started = time.perf_counter()
+            del handles
+            handles = trials.start(arguments.size, *SETUPS[setup], accelerator)
+            ends.append(end(handles, method))
+            total += time.perf_counter() - started
+            cycles.append({name: nbytes - start[name] for name, nbytes in readings().items()})
     del handles
     trials.clean_up(accelerator)
     return {
         "left": cycles,
         "peak": {name: max(peak[name] for _, peak in ends) for name in ("allocated", "rss")},
         "seconds": statistics.median(seconds for seconds, _ in ends),
+        "steps": {name: statistics.median(seconds) for name, seconds in steps.items()},
         "trials_per_minute": 60 * arguments.trials / total,
     }
 
@@ -88,7 +113,8 @@ def in_a_fresh_process(arguments, setup):
     command = [sys.executable, __file__, "--one-trial", "--size", arguments.size, "--setups", setup]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     ended, trained = time.time(), float(output.rpartition("trained at ")[2].split()[0])
-    return {"left": [], "peak": {}, "seconds": ended - trained, "trials_per_minute": 60 / (ended - started)}
+    rate = 60 / (ended - started)
+    return {"left": [], "peak": {}, "seconds": ended - trained, "steps": {}, "trials_per_minute": rate}
 
 
 def show(result):
@@ -99,12 +125,14 @@ def show(result):
         f"{result['trials_per_minute']:.1f} trials a minute | MiB left: {left} | peak: {peak}",
         flush=True,
     )
+    if slowest := sorted(result["steps"].items(), key=lambda item: -item[1])[:3]:
+        print("  slowest steps:", ", ".join(f"{name} {1000 * seconds:,.0f} ms" for name, seconds in slowest))
 
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", choices=trials.SIZES, default="1B" if ranks.HAS_GPU else "10M")
-    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=[s for s in SETUPS if s[4] in "23"])
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     parser.add_argument("--methods", nargs="+", choices=[*trials.METHODS, FRESH], default=[*trials.METHODS, FRESH])
     parser.add_argument("--trials", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("build/compare"))
@@ -123,6 +151,7 @@ def compare(arguments):
             "deepspeed": deepspeed.__version__,
         },
         "size": arguments.size,
+        "command": shlex.join(sys.argv),
         "results": [],
     }
     arguments.out.mkdir(parents=True, exist_ok=True)

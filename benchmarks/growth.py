@@ -6,15 +6,13 @@ Growth is in live bytes (heap, device and pinned) after a collection. Each row h
 import argparse
 import os
 import runpy
-from pathlib import Path
 
 import deepspeed_clean
 from deepspeed_clean.reports import format_table
 
 from support import measure, ranks
+from support.examples import EXAMPLES
 from support.training import Setup
-
-SWEEP = Path(__file__).parents[1] / "examples" / "sweep_without_destroy.py"
 
 
 def kib_per_engine(cycle, engines):
@@ -37,7 +35,7 @@ def torn_down(stage):
 def dropped(stage, patched, engines):
     if patched:
         deepspeed_clean.patch()
-    sweep = runpy.run_path(str(SWEEP))
+    sweep = runpy.run_path(str(EXAMPLES / "sweep_without_destroy.py"))
     template = sweep["build_model"]("small")
     return kib_per_engine(lambda: sweep["trial"](template, stage), engines)
 

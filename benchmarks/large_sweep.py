@@ -8,15 +8,13 @@ import gc
 import runpy
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 
 import deepspeed_clean
 
 from support import measure, ranks
-
-SWEEP = Path(__file__).parents[1] / "examples" / "sweep_without_destroy.py"
+from support.examples import EXAMPLES
 
 
 def main():
@@ -31,7 +29,7 @@ def main():
         ranks.join(0, 1, folder, arguments.backend)
         torch.set_num_threads(6)
         deepspeed_clean.patch()
-        sweep = runpy.run_path(str(SWEEP))
+        sweep = runpy.run_path(str(EXAMPLES / "sweep_without_destroy.py"))
         template = sweep["build_model"](arguments.size)
         print(f"ZeRO-{arguments.stage}, {measure.size_of(template.parameters()) / measure.MIB:,.2f} MiB of weights")
         for number in range(1, arguments.engines + 1):

@@ -1,7 +1,8 @@
-"""The plots of compare.py. `python benchmarks/plots.py FOLDER` draws them again from its results.json."""
+"""The plots of compare.py. As a command, it draws them again from a results.json."""
 
+import argparse
 import json
-import sys
+import math
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -15,25 +16,23 @@ STYLES = {
 }
 
 
-def draw(summary, folder):
+def draw(summary, folder, only=None):
     title = f"{summary['size']} Llama, DeepSpeed {summary['versions']['deepspeed']}, {summary['hardware']}"
-    setups = {result["setup"]: [] for result in summary["results"]}
-    for result in summary["results"]:
-        setups[result["setup"]].append(result)
-    for name, draw_one, height in (("memory", memory, 3.3), ("speed", speed, 2.8)):
-        figure = Figure(figsize=(max(4.2 * len(setups), 8.4), height), layout="constrained")
-        for axes, (setup, results) in zip(
-            figure.subplots(1, len(setups), squeeze=False)[0], setups.items(), strict=True
-        ):
-            draw_one(axes, results)
+    setups = only or list(dict.fromkeys(result["setup"] for result in summary["results"]))
+    columns = min(len(setups), 4)
+    rows = math.ceil(len(setups) / columns)
+    for draw_one, height in ((memory, 3.3), (speed, 2.8)):
+        figure = Figure(figsize=(4.2 * max(columns, 2), height * rows), layout="constrained")
+        for number, setup in enumerate(setups, 1):
+            axes = figure.add_subplot(rows, columns, number)
+            draw_one(axes, [result for result in summary["results"] if result["setup"] == setup])
             axes.set_title(setup.replace("zero", "ZeRO-").replace("-offload", " with offload"), fontsize=10)
             axes.spines[["top", "right"]].set_visible(False)
-        if name == "memory":
-            figure.legend(
-                *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False, fontsize=9
-            )
+        if draw_one is memory:
+            lines, labels = axes.get_legend_handles_labels()
+            figure.legend(lines, labels, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
         figure.suptitle(title, fontsize=10)
-        figure.savefig(Path(folder, f"{name}.png"), dpi=100)
+        figure.savefig(Path(folder, f"{draw_one.__name__}.png"), dpi=100)
 
 
 def memory(axes, results):
@@ -73,5 +72,13 @@ def speed(axes, results):
     axes.set_xlabel("teardown, ms")
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("setups", nargs="*", help="by default all")
+    arguments = parser.parse_args()
+    draw(json.loads((arguments.folder / "results.json").read_text()), arguments.folder, arguments.setups)
+
+
 if __name__ == "__main__":
-    draw(json.loads(Path(sys.argv[1], "results.json").read_text()), sys.argv[1])
+    main()

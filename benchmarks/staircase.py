@@ -76,9 +76,8 @@ def main():
     lengths = (400 * (0.7 * spread).exp()).clamp(16, 2048).int().tolist()
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False
-    torch.backends.cuda.enable_cudnn_sdp(
-        False
-    )  # It builds a plan for each length, which only the first run would pay.
+    # cuDNN builds a plan for each length, which only the first run would pay for.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     with tempfile.TemporaryDirectory() as folder:
         ranks.join(0, 1, folder)
         gc.unfreeze()

@@ -33,7 +33,7 @@ class Handles:
 def config_for(size, stage, offload):
     bucket = SIZES[size][-1]
     zero = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
-    parts = ("optimizer", "param")[: stage - 1] if offload else ()
+    parts = () if not offload else ("optimizer", "param") if stage == 3 else ("optimizer",)
     zero |= {f"offload_{part}": {"device": "cpu", "pin_memory": True} for part in parts}
     return {
         "train_micro_batch_size_per_gpu": 1,

@@ -67,14 +67,13 @@ def main():
     model = get_peft_model(model, LoraConfig(task_type="SEQ_2_SEQ_LM", r=8, target_modules=["q_proj", "v_proj"]))
     trainable = [param for param in model.parameters() if param.requires_grad]
     engine, *_ = deepspeed.initialize(model=model.train(), model_parameters=trainable, config=settings)
+    shape = 4, 16 if arguments.tiny else 128
 
     with deepspeed_clean.watch(engine, remedy=arguments.remedy) as watch:
         for step in range(1, arguments.steps + 1):
             used = []
             for _ in range(arguments.accumulation):
-                tokens = torch.randint(3, model.config.vocab_size, (4, 16 if arguments.tiny else 128)).to(
-                    engine.device
-                )
+                tokens = torch.randint(3, model.config.vocab_size, shape).to(engine.device)
                 engine.backward(loss := engine(input_ids=tokens, labels=tokens).loss)
                 used.append(torch.cuda.memory_allocated() / 2**20)
                 engine.step()

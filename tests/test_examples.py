@@ -1,13 +1,9 @@
 """The scripts in examples/ do what they say."""
 
 import code
-import contextlib
-import io
 import json
 import re
-import runpy
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,16 +12,8 @@ from lightning.pytorch import strategies
 
 from support import hugging_face as hf
 from support import lit, measure
+from support.examples import EXAMPLES, output_of
 from support.setups import one_and_two_ranks
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
-
-
-def output_of(name, *arguments):
-    sys.argv = [name, *map(str, arguments)]
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-    return output.getvalue()
 
 
 @pytest.mark.parametrize("stage", ["1", "2", "3"])

@@ -1,7 +1,6 @@
 """`GatheredParameters` blocks that are open while an engine is destroyed."""
 
 import gc
-import weakref
 from collections.abc import Collection, Sequence
 from types import MethodType
 from typing import Any
@@ -14,24 +13,10 @@ from . import census, partitions
 
 _DEPTH: str | None = getattr(partition_parameters, "DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR", None)
 
-# Older releases do not mark a parameter that is in a block, and each persistent one looks as if it were. There this
-# is filled while patch() is on, which saves a search of the heap at each teardown.
-_tracked: "weakref.WeakSet[Any] | None" = None
-
-
-def start_tracking() -> None:
-    global _tracked
-    _tracked = None if _DEPTH else weakref.WeakSet(census.instances(GatheredParameters))
-
-
-def track(block: Any) -> None:
-    if _tracked is not None:
-        _tracked.add(block)
-
-
-def stop_tracking() -> None:
-    global _tracked
-    _tracked = None
+# Older releases do not mark a parameter that is in a block, and each persistent one looks as if it were. So there
+# nearly every ZeRO-3 teardown has to list the blocks, and a register is worth keeping.
+NEEDS_REGISTER = _DEPTH is None
+REGISTER = census.Register(GatheredParameters)
 
 
 def _may_be_in_a_block(param: torch.Tensor) -> bool:
@@ -39,16 +24,13 @@ def _may_be_in_a_block(param: torch.Tensor) -> bool:
 
 
 def open_on(params: Sequence[torch.Tensor]) -> list[Any]:
-    """The open blocks that cover any of these ZeRO-3 parameters.
-
-    DeepSpeed keeps no list of them, so they are looked for on the heap, and only when a parameter hints at one.
-    """
+    """The open blocks that cover any of these ZeRO-3 parameters. They are listed only when one hints at a block."""
     hinted = {id(param) for param in params if _may_be_in_a_block(param)}
     if not hinted:
         return []
     found = [
         block
-        for block in (census.instances(GatheredParameters) if _tracked is None else list(_tracked))
+        for block in REGISTER.all()
         if vars(block).get("enabled") and any(id(param) in hinted for param in vars(block).get("params", ()))
     ]
     if len(found) < 2:

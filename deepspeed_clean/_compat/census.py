@@ -2,7 +2,8 @@
 
 import gc
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import compress
 from typing import Any
 
@@ -13,9 +14,6 @@ from .engines import is_running, is_stand_in, model_of
 
 ENGINE_CLASSES: tuple[type, ...] = (DeepSpeedEngine, InferenceEngine)
 _FEW_CLASSES = 24
-
-# Filled while patch() is on, which saves a search of the heap at each teardown.
-_tracked: "weakref.WeakValueDictionary[int, Any] | None" = None
 
 
 def family(classes: Iterable[type]) -> list[type]:
@@ -41,9 +39,40 @@ def instances(*classes: type) -> list[Any]:
     return list(compress(candidates, map(wanted.__contains__, map(id, map(type, candidates)))))
 
 
+class Register:
+    """The instances of some classes. While `patch()` keeps the register, listing them needs no search of the heap."""
+
+    def __init__(self, *classes: type) -> None:
+        self._classes = classes
+        self._known: weakref.WeakValueDictionary[int, Any] | None = None
+
+    @property
+    def is_kept(self) -> bool:
+        return self._known is not None
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Inside this block, each new instance must be passed to `add`."""
+        self._known = weakref.WeakValueDictionary({id(each): each for each in self.all()})
+        try:
+            yield
+        finally:
+            self._known = None
+
+    def add(self, instance: Any) -> None:
+        if self._known is not None:
+            self._known[id(instance)] = instance
+
+    def all(self) -> list[Any]:
+        return instances(*self._classes) if self._known is None else list(self._known.values())
+
+
+REGISTER = Register(*ENGINE_CLASSES)
+
+
 def engines() -> list[Any]:
     """Every engine that exists, destroyed ones too."""
-    return instances(*ENGINE_CLASSES) if _tracked is None else list(_tracked.values())
+    return REGISTER.all()
 
 
 def running() -> list[Any]:
@@ -54,22 +83,3 @@ def with_models() -> dict[Any, Any]:
     """The engines that no full teardown has emptied, each with its model."""
     found = {engine: model_of(engine) for engine in engines() if not is_stand_in(engine)}
     return {engine: model for engine, model in found.items() if model is not None}
-
-
-def is_tracking() -> bool:
-    return _tracked is not None
-
-
-def start_tracking() -> None:
-    global _tracked
-    _tracked = weakref.WeakValueDictionary({id(engine): engine for engine in engines()})
-
-
-def track(engine: Any) -> None:
-    if _tracked is not None:
-        _tracked[id(engine)] = engine
-
-
-def stop_tracking() -> None:
-    global _tracked
-    _tracked = None

@@ -200,6 +200,5 @@ def matches_its_shard(param: Any) -> bool:
     if not is_in_memory(param) or is_transposed(param) or not has_its_shape(param):
         return False
     stored = spread(param)
-    span = stored.span(stored.rank)
-    whole = param.data.reshape(-1)[span.start : span.stop]
-    return torch.equal(whole, stored.own_elements().to(whole))
+    gathered = stored.own_part_of(param.data)
+    return torch.equal(gathered, stored.own_elements().to(gathered))

@@ -35,3 +35,8 @@ class Spread:
     def own_elements(self) -> torch.Tensor:
         """This rank's elements, without padding."""
         return self.read()[: len(self.span(self.rank))]
+
+    def own_part_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """The elements of a whole tensor of this shape that correspond to this rank's."""
+        span = self.span(self.rank)
+        return whole.reshape(-1)[span.start : span.stop]

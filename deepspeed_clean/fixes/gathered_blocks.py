@@ -14,8 +14,8 @@ _log = logging.getLogger("deepspeed_clean")
 
 
 def apply(undo: ExitStack) -> None:
-    blocks.start_tracking()
-    undo.callback(blocks.stop_tracking)
+    if blocks.NEEDS_REGISTER:
+        undo.enter_context(blocks.REGISTER.kept())
     wrap(undo, GatheredParameters, "__enter__", _enter)
     wrap(undo, GatheredParameters, "__exit__", _exit)
 
@@ -31,7 +31,7 @@ def _finish_prefetches(block: Any) -> None:
 
 
 def _enter(original: Callable[..., Any], block: Any) -> Any:
-    blocks.track(block)
+    blocks.REGISTER.add(block)
     _finish_prefetches(block)
     return original(block)
 

@@ -9,8 +9,7 @@ from .construction import Build, observe
 
 
 def apply(undo: ExitStack) -> None:
-    census.start_tracking()
-    undo.callback(census.stop_tracking)
+    undo.enter_context(census.REGISTER.kept())
     observe(undo, _welcome)
 
 
@@ -35,7 +34,7 @@ def _prepare(build: Build) -> None:
             parallel.reconnect(module)
     modules.remember_user_settings(build.engine, build.model)
     workers.remember_cpu_share(census.running())
-    census.track(build.engine)
+    census.REGISTER.add(build.engine)
 
 
 def _take_over_shards(build: Build) -> None:

@@ -72,10 +72,17 @@ def _wrappers(fabric: Any) -> dict[Any, Any]:
 
 
 def _fabric_holdings(fabric: Any) -> list[Holding]:
-    if len(_wrappers(fabric)) > 1:
-        gc.collect()  # Ranks must find the same engines, so one that only awaits collection cannot count.
+    wrappers = _wrappers(fabric)
+    if len(wrappers) > 1:  # Ranks must find the same engines, so one that only awaits collection cannot count.
+        del wrappers
+        gc.collect()
+        wrappers = _wrappers(fabric)
+    return _holdings_among(fabric, wrappers)
+
+
+def _holdings_among(fabric: Any, wrappers: dict[Any, Any]) -> list[Holding]:
     found: list[Holding] = []
-    held = filter(is_engine, [*_wrappers(fabric).values(), vars(fabric.strategy).get("_deepspeed_engine")])
+    held = filter(is_engine, [*wrappers.values(), vars(fabric.strategy).get("_deepspeed_engine")])
     for engine in sorted(held, key=engines.birth_order):
         add_engine(found, engine)
     return found
@@ -84,12 +91,13 @@ def _fabric_holdings(fabric: Any) -> list[Holding]:
 def _forget_fabric(fabric: Any) -> None:
     if "_deepspeed_engine" not in vars(fabric.strategy):
         return
-    for holding in _fabric_holdings(fabric):
+    wrappers = _wrappers(fabric)
+    for holding in _holdings_among(fabric, wrappers):
         if holding.model in fabric._callbacks:  # A LightningModule.
             fabric._callbacks.remove(holding.model)
             vars(holding.model)["_fabric_optimizers"] = []
         _update_properties(holding.model)
-    for wrapper, engine in _wrappers(fabric).items():
+    for wrapper, engine in wrappers.items():
         wrapper._modules["_forward_module"] = model_behind(engine)
         _update_properties(wrapper)
     fabric.strategy._deepspeed_engine = None

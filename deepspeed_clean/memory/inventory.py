@@ -1,7 +1,7 @@
 """A list of an engine's storages that keeps none of them alive, to see afterwards which were freed."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -61,27 +61,31 @@ class Inventory:
             self.add_helper(path, value, role)
 
     def add_helper(self, name: str, root: Any, role: Role = "other") -> None:
-        level, seen = [root], self._seen
-        while level:
-            current, level = level, []
-            for found in current:
-                kind = type(found)
-                if kind in _ATOMS or id(found) in seen:
-                    continue
-                seen.add(id(found))
-                if issubclass(kind, torch.Tensor):
-                    self.add(name, found, role)
-                    if found.is_leaf and found.grad is not None:
-                        self.add(f"{name}.grad", found.grad, "gradients")
-                elif issubclass(kind, dict):
-                    level += found.values()
-                elif issubclass(kind, (list, tuple, set, deque)):
-                    level += found
-                elif closures.is_deepspeeds(kind) and not issubclass(kind, nn.Module):
-                    level += getattr(found, "__dict__", {}).values()
+        for tensor in _tensors_from(root, self._seen):
+            self.add(name, tensor, role)
+            if tensor.is_leaf and tensor.grad is not None:
+                self.add(f"{name}.grad", tensor.grad, "gradients")
 
-    def alive(self, expected: Iterable[torch.Tensor] = ()) -> list[Entry]:
+    def alive(self, expected: Iterable[torch.Tensor]) -> list[Entry]:
         """The entries that still exist, largest first, leaving out the storages of the expected tensors."""
         left = {key: entry for key, entry in self.entries.items() if not entry.reference.expired()}
         known = storage_sizes(expected) if left else ()
         return sorted((entry for key, entry in left.items() if key not in known), key=lambda entry: -entry.nbytes)
+
+
+def _tensors_from(root: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+    """Nearest first, through containers and DeepSpeed's helper objects. It skips and adds to the ids in `seen`."""
+    queue = [root]
+    for found in queue:  # It grows meanwhile.
+        kind = type(found)
+        if kind in _ATOMS or id(found) in seen:
+            continue
+        seen.add(id(found))
+        if issubclass(kind, torch.Tensor):
+            yield found
+        elif issubclass(kind, dict):
+            queue += found.values()
+        elif issubclass(kind, (list, tuple, set, deque)):
+            queue += found
+        elif closures.is_deepspeeds(kind) and not issubclass(kind, nn.Module):
+            queue += getattr(found, "__dict__", {}).values()

@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import platform
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -31,9 +32,7 @@ def helper(*, build: bool) -> ModuleType | str:
 def _existing() -> ModuleType | None:
     with contextlib.suppress(ImportError):  # Not built at install, or for a PyTorch that has been replaced since.
         installed = importlib.import_module(f"{_PACKAGE.name}.{_NAME}")
-        if installed.torch_version == tuple(
-            map(int, torch.__version__.replace("a", "+").split("+")[0].split(".")[:3])
-        ):
+        if installed.torch_version == tuple(map(int, re.findall(r"\d+", torch.__version__)[:3])):
             return installed
     with contextlib.suppress(ImportError, OSError):
         return building.load(_NAME, building.library_for(_NAME, SOURCES))

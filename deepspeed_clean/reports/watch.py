@@ -2,6 +2,7 @@
 
 import os
 import textwrap
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from .base import Record, format_bytes
@@ -113,3 +114,22 @@ class WatchReport(Record):
         ranks = f"{len(self.ranks)} ranks" if len(self.ranks) > 1 else f"rank {self.ranks[0]}"
         title = f"Memory over {self.steps:,} step{'s' * (self.steps != 1)} on {ranks}: {self.verdict}"
         return "\n".join([title, *map(str, (*self.findings, *self.actions)), *(f"note: {n}" for n in self.notes)])
+
+
+def verdict_of(findings: Sequence[Finding]) -> Verdict:
+    """They must be sorted, largest first."""
+    return findings[0].verdict if findings else "steady"
+
+
+def merged(own: WatchReport, each_ranks: Sequence[WatchReport]) -> WatchReport:
+    """What every rank has found, with this rank's steps and timeline."""
+    findings = sorted((each for report in each_ranks for each in report.findings), key=lambda each: -each.nbytes)
+    return WatchReport(
+        verdict=verdict_of(findings),
+        steps=own.steps,
+        ranks=tuple(report.ranks[0] for report in each_ranks),
+        findings=tuple(findings),
+        actions=tuple(action for report in each_ranks for action in report.actions),
+        notes=tuple(f"Rank {report.ranks[0]}: {note}" for report in each_ranks for note in report.notes),
+        timeline=own.timeline,
+    )

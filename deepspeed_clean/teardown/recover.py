@@ -40,8 +40,7 @@ def update_masters(params: Iterable[nn.Parameter]) -> None:
         if partitions.is_partitioned(param):
             current = partitions.spread(param).own_elements()
         else:
-            span = master.span(master.rank)
-            current = param.data.reshape(-1)[span.start : span.stop]
+            current = master.own_part_of(param.data)
         pairs = zip(master.own_elements().split(_ELEMENTS_AT_ONCE), current.split(_ELEMENTS_AT_ONCE), strict=True)
         for precise, rounded in pairs:
             rounded = rounded.to(precise.device)

@@ -133,5 +133,5 @@ def restore_process(target: Target) -> None:
         return
     process.free_gather_buffers()
     # With patch() on, the next engine that needs ZeRO-3's F.linear gets it back.
-    if process.is_linear_replaced() and (census.is_tracking() or not process.has_waiting_shards()):
+    if process.is_linear_replaced() and (census.REGISTER.is_kept or not process.has_waiting_shards()):
         process.restore_linear()

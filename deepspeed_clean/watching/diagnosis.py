@@ -7,6 +7,7 @@ import torch.distributed as dist
 from .._compat import stepping
 from ..memory import room
 from ..reports import Finding, Phase, WatchReport
+from ..reports.watch import verdict_of
 from .batches import Batches
 from .causes import Cause, Kind
 from .evidence import MIB
@@ -110,7 +111,7 @@ class Diagnosis:
             if self._has_stopped(cause) and not self._is_cured(cause)
         ]
         return WatchReport(
-            verdict=findings[0].verdict if findings else "steady",
+            verdict=verdict_of(findings),
             steps=self.steps,
             ranks=(self.rank,),
             findings=tuple(findings),

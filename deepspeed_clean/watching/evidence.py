@@ -102,9 +102,8 @@ class Evidence:
 
     def follows_new_shapes(self, per_step: float) -> bool:
         """Whether growth of the heap at this rate may be a cache of plans, with one for each shape of batch."""
-        return per_step * self.interval * INTERVALS <= _PER_NEW_SHAPE * (
-            self.moments[-1].shapes - self.moments[0].shapes
-        )
+        new_shapes = self.moments[-1].shapes - self.moments[0].shapes
+        return per_step * self.interval * INTERVALS <= _PER_NEW_SHAPE * new_shapes
 
     def growth(self, counter: str) -> int:
         return int(getattr(self.moments[-1].before, counter) - getattr(self.moments[0].after, counter))

@@ -59,7 +59,7 @@ class Look:
         return [*causes, *self._growing_tensors(), *(yield from self._unexplained(explained))]
 
     def _read(self) -> Sample:
-        return self._sampler.sample(self._sampler.device(), self._batches.graphs, exact=True)
+        return self._sampler.exact_sample(self._batches.graphs)
 
     def _take_moment(self, window: Window) -> None:
         before, tensors = self._read(), stock.all_tensors()

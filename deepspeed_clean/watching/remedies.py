@@ -79,11 +79,9 @@ class Remedies:
         self._treated.pop(kind)
         self.notes[f"The remedy for {kind.value[0]} stopped, because {reason}."] = None
 
-    def _read(self) -> Sample:
-        return self._sampler.sample(self._sampler.device(), 0, exact=True)
-
     def _live(self, cause: Cause) -> int:
-        return self._read().allocated if cause.on_gpu else self._read().heap
+        sample = self._sampler.exact_sample()
+        return sample.allocated if cause.on_gpu else sample.heap
 
     def _collect(self, cause: Cause, live: int) -> None:
         """Collect when memory has grown: the young objects, which is quick, and all only if that was not enough."""
@@ -104,8 +102,8 @@ class Remedies:
         self._level, self._collected_at = self._live(cause), self.step
 
     def _trim(self, cause: Cause) -> None:
-        before = self._read().anonymous
+        before = self._sampler.exact_sample().anonymous
         caches.trim_heap()
         self._record("returned malloc's free pages to the system")
-        if before - self._read().anonymous < cause.per_step:
+        if before - self._sampler.exact_sample().anonymous < cause.per_step:
             self._give_up(Kind.HEAP_GAPS, "malloc has no free pages to return")

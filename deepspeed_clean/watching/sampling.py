@@ -50,10 +50,10 @@ class Sampler:
             return Device()
         return Device(*cuda_allocator.device_bytes(self.gpu.index), cuda_allocator.pinned_bytes())
 
-    def sample(self, device: Device, graphs: int, *, exact: bool = False) -> Sample:
+    def sample(self, device: Device, graphs: int) -> Sample:
         self.rss, self.mapped = (int(pages) * _PAGE for pages in _read("/proc/self/statm").split()[1:3])
         self._skipped += 1
-        if exact or time.perf_counter() >= self._heap_due or (self._skipped > _MOST_SKIPPED and not self._is_slow):
+        if time.perf_counter() >= self._heap_due or (self._skipped > _MOST_SKIPPED and not self._is_slow):
             self._count_heap()
             self._transferred = _transferred()
         anonymous = self.rss - self.mapped
@@ -61,6 +61,11 @@ class Sampler:
         files = self.mapped + self._transferred
         heap = anonymous if self._heap is None else self._heap
         return Sample(device.allocated, device.pinned, heap, anonymous, files, sys.getrefcount(torch.Tensor), graphs)
+
+    def exact_sample(self, graphs: int = 0) -> Sample:
+        """Reads every counter afresh, whatever it costs."""
+        self._heap_due = 0.0
+        return self.sample(self.device(), graphs)
 
     def _count_heap(self) -> None:
         started = time.thread_time()

@@ -15,6 +15,7 @@ from .._compat import engines, stepping
 from ..errors import DeepSpeedCleanWarning
 from ..meeting import DEFAULT_TIMEOUT, Meeting, seconds_in
 from ..reports import Phase, WatchReport
+from ..reports.watch import merged
 from . import hooks
 from .diagnosis import Diagnosis
 
@@ -53,22 +54,12 @@ class Watch:
             return own
         meeting = Meeting(range(dist.get_world_size()), seconds, "report(merge_ranks=True)")
         messages = meeting.exchange("watch report", own.model_dump(exclude={"timeline"}))
-        reports = {rank: WatchReport(**message) for rank, message in messages.items()}
-        findings = sorted((f for report in reports.values() for f in report.findings), key=lambda f: -f.nbytes)
-        return WatchReport(
-            verdict=findings[0].verdict if findings else "steady",
-            steps=own.steps,
-            ranks=tuple(reports),
-            findings=tuple(findings),
-            actions=tuple(action for report in reports.values() for action in report.actions),
-            notes=tuple(f"Rank {rank}: {note}" for rank, report in reports.items() for note in report.notes),
-            timeline=own.timeline,
-        )
+        return merged(own, [WatchReport(**message) for message in messages.values()])
 
     def _before(self, engine: Any, method: stepping.Method, inputs: Any) -> None:
         if method.phase == "forward":
             self._harmlessly(self._diagnosis.before_forward, engine, inputs)
-        elif method.phase != self._diagnosis.phase:
+        else:
             self._harmlessly(self._diagnosis.enter, method.phase)
 
     def _after(self, engine: Any, method: stepping.Method, result: Any) -> None:

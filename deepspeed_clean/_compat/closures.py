@@ -1,6 +1,5 @@
 """Reaching the objects that DeepSpeed keeps only in closures."""
 
-import contextlib
 from collections.abc import Iterator
 from types import CellType, FunctionType
 from typing import Any
@@ -11,11 +10,13 @@ def cells(function: Any, depth: int = 2) -> Iterator[tuple[CellType, Any]]:
     if not isinstance(function, FunctionType):
         return
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # The cell is empty.
+        try:
             contents = cell.cell_contents
-            yield cell, contents
-            if depth:
-                yield from cells(contents, depth - 1)
+        except ValueError:  # The cell is empty.
+            continue
+        yield cell, contents
+        if depth and isinstance(contents, FunctionType):
+            yield from cells(contents, depth - 1)
 
 
 def is_deepspeeds(thing: Any) -> bool:

@@ -25,15 +25,15 @@ _TENSOR_PARALLEL_STATE = (
 
 def splits(modules: Iterable[nn.Module], engine: Any = None) -> list[str]:
     """The kinds of parallelism that leave this rank with only a part of the model."""
-    found = set(filter(None, map(_split_of, modules)))
+    modules = list(modules)
+    theirs = {kind for kind in set(map(type, modules)) if any(map(closures.is_deepspeeds, kind.__mro__))}
+    found = {split for module in modules if type(module) in theirs and (split := _split_of(module))}
     if engine is not None and "pipeline" not in found and vars(engine).get("mp_world_size", 1) > 1:
         found.add("tensor")
     return sorted(found)
 
 
 def _split_of(module: nn.Module) -> str | None:
-    if not any(map(closures.is_deepspeeds, type(module).__mro__)):
-        return None
     state = vars(module)
     if isinstance(module, PipelineModule) and module.num_stages > 1:
         return "pipeline"

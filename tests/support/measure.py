@@ -34,15 +34,20 @@ def live():
     return heap() + pinned() + torch.cuda.memory_allocated()
 
 
-def settled():
-    """The same after a collection, and without the workspaces and the pinned cache that PyTorch keeps."""
-    gc.collect()
+def uncached():
+    """The same without the workspaces and the pinned cache that PyTorch keeps."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
         torch._C._host_emptyCache()
     return live()
+
+
+def settled():
+    """The same after a collection."""
+    gc.collect()
+    return uncached()
 
 
 def rss():

@@ -21,6 +21,8 @@ HAS_GPU = torch.cuda.is_available()
 SECONDS = 600
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+# Otherwise the server's imports start the CUDA driver. DeepSpeed 0.20 sets this too, and 0.18 does not.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 
 _context = multiprocessing.get_context("forkserver")

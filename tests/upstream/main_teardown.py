@@ -24,6 +24,6 @@ class TestSeriesAlone:
 
         run.engine.destroy(full=True)
 
-        assert measure.live() - start - 2 * measure.size_of(trained.values()) <= 2 * measure.MIB
+        assert measure.uncached() - start - 2 * measure.size_of(trained.values()) <= 2 * measure.MIB
         assert_weights(run.model, trained)
         assert "deepspeed_clean" not in sys.modules

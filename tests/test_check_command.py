@@ -9,6 +9,7 @@ from deepspeed_clean.cli import check, check_side
 from deepspeed_clean.reports import CheckReport
 from deepspeed_clean.teardown import steps
 
+from support import installs
 from support.measure import MIB
 
 
@@ -21,8 +22,9 @@ def command(*arguments, **environment):
     )
 
 
-def test_stock_leaks_and_patched_does_not():
-    done = command("check", "--json", WORLD_SIZE="8", RANK="3")  # As if inside a launcher's shell.
+def test_stock_leaks_and_patched_does_not(tmp_path):
+    site, in_a_launchers_shell = installs.from_a_wheel(tmp_path), {"WORLD_SIZE": "8", "RANK": "3"}
+    done = installs.run(site, site / "bin/deepspeed-clean", "check", "--json", **in_a_launchers_shell)
 
     assert done.returncode == 0, done.stdout + done.stderr
     report = CheckReport.model_validate_json(done.stdout)

@@ -1,22 +1,23 @@
-"""A wheel has what the package reads at run time."""
+"""An installation has what the package reads at run time. test_check_command.py runs `check` from one."""
 
-import shutil
-import subprocess
 import sys
-import zipfile
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+import pytest
+
+from support import installs
 
 
-def test_the_wheel_has_the_cpp_sources_and_the_startup_module(tmp_path):
-    for name in ("csrc", "deepspeed_clean"):
-        shutil.copytree(ROOT / name, tmp_path / name)
-    for name in ("pyproject.toml", "setup.py", "README.md", "MANIFEST.in"):
-        shutil.copy(ROOT / name, tmp_path)
-    program = "from setuptools import build_meta; build_meta.build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, capture_output=True)
+def contents(folder, *patterns):
+    return {path.relative_to(folder): path.read_bytes() for pattern in patterns for path in folder.rglob(pattern)}
 
-    (wheel,) = tmp_path.glob("dist/*.whl")
-    wanted = {f"csrc/{path.name}" for path in (ROOT / "csrc").iterdir()} | {"cli/startup/sitecustomize.py", "py.typed"}
-    assert {f"deepspeed_clean/{name}" for name in wanted} <= set(zipfile.ZipFile(wheel).namelist())
+
+@pytest.mark.parametrize("install", [installs.from_a_wheel, installs.from_a_git_url])
+def test_it_is_complete_and_finds_its_cpp_sources(tmp_path, install):
+    site = install(tmp_path)
+    package = site / "deepspeed_clean"
+
+    assert contents(package, "*.py", "py.typed") == contents(installs.ROOT / "deepspeed_clean", "*.py", "py.typed")
+    assert contents(package / "csrc", "*") == contents(installs.ROOT / "csrc", "*")
+    program = "from deepspeed_clean.memory import native; print(native.SOURCES)"
+    assert installs.run(site, sys.executable, "-c", program).stdout.strip() == str(package / "csrc")
+    assert "check" in installs.run(site, site / "bin/deepspeed-clean", "--help").stdout

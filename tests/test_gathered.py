@@ -1,5 +1,8 @@
 """Teardown while ZeRO-3 parameters are gathered, or on their way."""
 
+import gc
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -139,3 +142,14 @@ def test_prefetches_in_flight(ranks, mode):
     deepspeed_clean.release(run.model)
 
     assert_weights(run.model, expected)
+
+
+def test_with_the_patch_looking_for_blocks_needs_no_search_of_the_heap(ranks):
+    deepspeed_clean.patch()
+    run = Setup(3).trained()
+    with (
+        mock.patch.object(gc, "get_referrers", wraps=gc.get_referrers) as by_class,
+        mock.patch.object(gc, "get_objects", wraps=gc.get_objects) as everything,
+    ):
+        run.engine.destroy(full=True)
+    assert by_class.call_count == everything.call_count == 0

@@ -16,6 +16,10 @@ ENGINE_CLASSES: tuple[type, ...] = (DeepSpeedEngine, InferenceEngine)
 _FEW_CLASSES = 24
 
 
+def is_engine(thing: Any) -> bool:
+    return isinstance(thing, ENGINE_CLASSES)
+
+
 def family(classes: Iterable[type]) -> list[type]:
     """The classes and all their subclasses."""
     found = dict.fromkeys(classes)

@@ -49,7 +49,7 @@ def _subjects(thing: Any) -> tuple[list[nn.Module], list[Any]]:
         return list(whole.values()), list(whole)
     if not isinstance(thing, nn.Module):
         raise OptionError(f"Expected a DeepSpeed engine, a torch.nn.Module or None, not {type(thing).__name__}.")
-    if not isinstance(thing, census.ENGINE_CLASSES):
+    if not census.is_engine(thing):
         return [thing], [engine for engine, model in whole.items() if model is thing]
     if (model := engines.model_of(thing)) is not None:
         return [model], [thing]

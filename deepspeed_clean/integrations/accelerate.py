@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from .._compat import census, engines, modules, partitions
+from .._compat.census import is_engine
 from ..errors import NoWeightsError
 from ..teardown.runner import is_unreleased
-from ..teardown.target import is_engine
 from . import accelerate_state, overrides
 from .framework import Framework, Holding, add_engine
 

@@ -8,7 +8,8 @@ from torch import nn
 
 from .._compat import census, engines, partitions
 from .._compat.accelerator import HOST
-from ..teardown.target import is_engine, model_behind
+from .._compat.census import is_engine
+from ..teardown.target import model_behind
 from . import overrides
 from .framework import Framework, Holding, add_engine, imported
 

@@ -13,7 +13,8 @@ from typing import Any
 import deepspeed
 
 from .._compat import engines
-from ..teardown.target import is_engine, model_behind
+from .._compat.census import is_engine
+from ..teardown.target import model_behind
 from ..teardown.tombstone import epitaph_of
 from . import accelerate, overrides
 from .framework import Framework, Holding, add_engine

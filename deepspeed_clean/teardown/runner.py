@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 from torch import nn
 
-from .._compat import accelerator, engines, nvme
+from .._compat import accelerator, census, engines, nvme
 from ..errors import DeepSpeedCleanError, TeardownError
 from ..meeting import DEFAULT_TIMEOUT
 from ..memory import caches, collector, packing, readings
@@ -29,7 +29,7 @@ def release(
 ) -> TeardownReport:
     """Needs every rank whenever weights are gathered. Tears down an engine, or every engine on a model."""
     options = validate(weights, master, timeout)
-    epitaph = tombstone.epitaph_of(thing) if targets.is_engine(thing) else None
+    epitaph = tombstone.epitaph_of(thing) if census.is_engine(thing) else None
     if epitaph is not None and epitaph.report is not None:
         return _repeat(epitaph.report)
     report, epitaphs = tear_down(thing, options)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from .._compat import census, engines, features, modules, nvme, parallel, partitions, pytorch, workers
+from .._compat.census import is_engine
 from ..errors import OptionError
 from . import tombstone
 
@@ -87,10 +88,6 @@ class Target:
     @property
     def part_ids(self) -> set[int]:
         return set(map(id, self.parts.values()))
-
-
-def is_engine(thing: Any) -> bool:
-    return isinstance(thing, census.ENGINE_CLASSES)
 
 
 def model_behind(engine: Any) -> nn.Module | None:

@@ -28,7 +28,7 @@ def check_remedy(remedy: object) -> None:
 
 
 def _engine_of(thing: Any) -> Any:
-    if isinstance(thing, census.ENGINE_CLASSES):
+    if census.is_engine(thing):
         if not engines.is_running(thing):
             raise DestroyedError("This engine has been destroyed or replaced, so there is nothing to watch.")
         return thing

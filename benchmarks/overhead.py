@@ -7,11 +7,11 @@ the noise of a long computation does not drown it. Each run starts a new watch, 
 import argparse
 import contextlib
 import gc
-import statistics
 import tempfile
 import time
 from itertools import islice
 
+import numpy
 import torch
 import transformers.trainer  # noqa: F401 - its objects make each search of the heap slower
 
@@ -57,8 +57,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("subject", choices=("watch", "patch"))
     parser.add_argument("stage", type=int, choices=range(4))
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--pairs", type=int, default=11)
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -70,7 +70,8 @@ def main():
         for plain, other in islice(pairs(arguments.subject, arguments.stage, arguments.steps, pause), arguments.pairs):
             ratios.append(other / plain)
             print(f"{1000 * plain:.2f} ms a step, {1000 * other:.2f} ms with {arguments.subject}", flush=True)
-        print(f"ZeRO-{arguments.stage}: {arguments.subject} adds {statistics.median(ratios) - 1:.2%}")
+        low, median, high = (f"{ratio - 1:.2%}" for ratio in numpy.percentile(ratios, (25, 50, 75)))
+        print(f"ZeRO-{arguments.stage}: {arguments.subject} adds {median}; in half of the pairs, {low} to {high}")
         torch.distributed.destroy_process_group()
 
 

@@ -1,9 +1,12 @@
-"""The time of a full teardown against the number of parameter tensors."""
+"""The time of a full teardown against the number of parameter tensors.
+
+The two sizes take turns, so that both meet the same load on the machine. Each turn has a fresh process, and so a heap
+of its own size.
+"""
 
 import argparse
 import gc
 import statistics
-import tempfile
 import time
 
 import torch
@@ -27,23 +30,25 @@ def seconds(stage, tensors):
     return time.perf_counter() - started
 
 
+def warmed_up(stage, tensors):
+    gc.unfreeze()
+    deepspeed_clean.patch()
+    seconds(stage, 10)
+    return seconds(stage, tensors)
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("stage", type=int, choices=(2, 3))
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        ranks.join(0, 1, folder)
-        gc.unfreeze()
-        torch.set_num_threads(1)
-        deepspeed_clean.patch()
-        # The small model comes first: after the large one its teardown would have a larger heap to trim.
-        few, many = (
-            statistics.median(seconds(arguments.stage, tensors) for _ in range(arguments.repeats))
-            for tensors in (1_000, 10_000)
-        )
-        print(f"{1000 * few:.0f} ms for 1,000 tensors, {1000 * many:.0f} ms for 10,000: {many / few:.1f} times")
-        torch.distributed.destroy_process_group()
+    pairs = []
+    for _ in range(arguments.repeats):
+        pairs.append([ranks.run(warmed_up, arguments.stage, tensors)[0] for tensors in (1_000, 10_000)])
+        print(", ".join(f"{1000 * each:.0f} ms" for each in pairs[-1]), flush=True)
+    for name, choose in (("fastest", min), ("median", statistics.median)):
+        few, many = map(choose, zip(*pairs, strict=True))
+        print(f"{name}: {1000 * few:.0f} ms for 1,000, {1000 * many:.0f} ms for 10,000: {many / few:.1f} times")
 
 
 if __name__ == "__main__":

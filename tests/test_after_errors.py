@@ -41,7 +41,7 @@ def fail_in_backward(run, error):
 
 
 def fail_in_step(run, error):
-    run.engine.backward(run.engine(batch()))
+    run.engine.backward(run.engine(batch(size=BIG_BATCH)))
     with getattr(run.optimizer, "optimizer", run.optimizer).register_step_pre_hook(raiser(error)):
         step(run.engine)
 

@@ -42,7 +42,7 @@ class Gathered:
         return partitions.left_gathered(map(weakref.ref.__call__, self._params))
 
     def see_forward(self) -> None:
-        left = self.left() if self._params else []
+        left = self.left()
         if (nbytes := sum(param.nbytes for param in left)) > self._most:
             self._largest, self._count = weakref.ref(max(left, key=lambda param: param.nbytes)), len(left)
             # A step partitions all of its model, so within an accumulation it is backward that left them.

@@ -22,7 +22,9 @@ def main():
     parser.add_argument("stage", type=int, choices=(1, 2, 3))
     parser.add_argument("--engines", type=int, default=5)
     parser.add_argument("--size", choices=("small", "gpt2-xl"), default="gpt2-xl")
-    parser.add_argument("--backend", choices=("nccl", "gloo"), help="gloo leaves NCCL out of the heap figure")
+    parser.add_argument(
+        "--backend", choices=("nccl", "gloo"), default=ranks.BACKEND, help="gloo leaves NCCL out of the heap figure"
+    )
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:

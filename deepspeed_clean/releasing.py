@@ -12,7 +12,7 @@ from ._compat import census, engines
 from .errors import OptionError
 from .integrations import FRAMEWORKS, framework_of, process_state
 from .integrations.framework import Framework, Holding
-from .meeting import DEFAULT_TIMEOUT
+from .ranks.deadlines import DEFAULT_TIMEOUT
 from .reports import TeardownReport, format_bytes
 from .teardown import frames, runner
 from .teardown.options import Options, Weights, validate

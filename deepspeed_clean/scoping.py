@@ -11,7 +11,7 @@ from . import fixes
 from ._compat import census
 from .fixes.construction import Build, observe
 from .integrations import FRAMEWORKS, process_state
-from .meeting import DEFAULT_TIMEOUT
+from .ranks.deadlines import DEFAULT_TIMEOUT
 from .reports import TeardownReport
 from .teardown import release
 from .teardown.after_error import release_after_error

@@ -1,4 +1,7 @@
-"""A test that takes the `ranks` fixture runs in that many fresh processes: one, unless it is parametrized."""
+"""A test that takes the `ranks` fixture runs in that many fresh processes: one, unless it is parametrized.
+
+If it also takes `joining`, that function makes the process group.
+"""
 
 import inspect
 
@@ -17,7 +20,8 @@ def pytest_pyfunc_call(pyfuncitem):
     if "ranks" not in pyfuncitem.fixturenames:
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-    runner.run(runner.call, pyfuncitem.obj, arguments, ranks=pyfuncitem.funcargs["ranks"])
+    joining = pyfuncitem.funcargs.get("joining")
+    runner.run(runner.call, pyfuncitem.obj, arguments, ranks=pyfuncitem.funcargs["ranks"], joining=joining)
     return True
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import deepspeed_clean
 from deepspeed_clean import DeepSpeedCleanError, TeardownError
+from deepspeed_clean.ranks import gather
 from deepspeed_clean.teardown import recover, secure, steps
 
 from support import state
@@ -112,7 +113,7 @@ def test_a_failed_step_does_not_skip_the_others(ranks):
 @pytest.mark.parametrize("mode", ["cpu", "rank0"])
 @over(Setup(2), Setup(3))
 def test_a_failure_on_one_of_two_ranks(ranks, setup, mode):
-    everywhere = [(secure, "_repartition"), (recover, "update_masters"), (recover.accelerator, "synchronize")]
+    everywhere = [(secure, "_mark_transposed"), (recover, "update_masters"), (gather, "_bytes_of")]
     locally = [(steps, name) for name in ("remove_hooks", "clean_modules", "empty_engines", "restore_process")]
     for failing_rank, (module, name) in ((rank, place) for rank in (0, 1) for place in (*everywhere, *locally)):
         run = setup.trained()

@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 import deepspeed_clean
 from deepspeed_clean import NoWeightsError
-from deepspeed_clean.teardown import collectives, progress
+from deepspeed_clean.ranks import gather
+from deepspeed_clean.teardown import progress
 
 from support import state
 from support.setups import STAGES, one_and_two_ranks, over, two_ranks
@@ -203,7 +204,7 @@ def test_weights_that_only_the_engine_held_are_not_dropped(ranks, setup):
 @pytest.mark.parametrize("master", [False, True])
 @over(Setup(1), Setup(3))
 def test_a_tensor_larger_than_one_message(ranks, setup, master):
-    collectives._LARGEST_MESSAGE = 1000
+    gather._LARGEST_MESSAGE = 1000
     run = setup.trained()
     trained = weights(run.model)
 

@@ -4,18 +4,20 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 
 import deepspeed_clean
 from deepspeed_clean import RankError
 
+from support.faults import within
+from support.ranks import from_all, join_again
 from support.setups import over, two_ranks
-from support.training import Setup, assert_weights, masters, weights
+from support.training import Setup, assert_weights, batch, masters, weights
 
 
 @two_ranks
@@ -81,16 +83,66 @@ def test_a_write_block_that_only_one_rank_destroys_in(ranks):
     assert (weights(run.model)["norm.weight"] == 5).all()
 
 
-@two_ranks
-def test_ranks_that_are_out_of_step_do_not_gather(ranks):
+@pytest.mark.parametrize(("ranks", "keeper"), [(2, 0), (3, 2)])
+@pytest.mark.parametrize("mode", ["cpu", "rank0"])
+def test_no_rank_discards_what_another_gathers(ranks, keeper, mode):
     run = Setup(3).trained()
-    trained, message = weights(run.model), torch.ones(1)
-    unmatched = dist.all_reduce(message, async_op=True) if dist.get_rank() == 0 else None
-    with pytest.raises(RankError, match="out of step"):
-        deepspeed_clean.release(run.engine)
-    (unmatched or dist.all_reduce(message, async_op=True)).wait()
+    trained = weights(run.model)
+    with within(0), pytest.raises(RankError, match="pass weights='rank0' on every rank"):
+        deepspeed_clean.release(run.engine, weights=mode if dist.get_rank() == keeper else "discard")
     deepspeed_clean.release(run.engine)
     assert_weights(run.model, trained)
+
+
+@pytest.mark.parametrize("ranks", [3])
+def test_a_rank_does_not_discard_while_another_waits_for_a_third(ranks):
+    run = Setup(3).trained()
+    trained, rank = weights(run.model), dist.get_rank()
+    time.sleep(5 * (rank == 0))  # For longer than a rank that discards waits by itself.
+    with pytest.raises(RankError, match="weights='rank0'"):
+        deepspeed_clean.release(run.engine, weights="cpu" if rank == 1 else "discard")
+    deepspeed_clean.release(run.engine)
+    assert_weights(run.model, trained)
+
+
+@two_ranks
+def test_no_rank_discards_while_another_keeps_its_shards(ranks):
+    run = Setup(3).trained()
+    trained = weights(run.model)
+    if dist.get_rank() == 0:
+        deepspeed_clean.release(run.engine, weights="sharded")
+    else:
+        with pytest.raises(RankError, match="Rank 0 has just called it with weights='sharded'"):
+            deepspeed_clean.release(run.engine, weights="discard")
+    deepspeed_clean.release(run.model)
+    assert_weights(run.model, trained)
+
+
+@two_ranks
+def test_a_rank_that_is_alone_discards_after_a_short_wait(ranks):
+    run = Setup(3).trained()
+    if dist.get_rank() == 1:
+        with within(0):
+            assert deepspeed_clean.release(run.engine, weights="discard").weights_bytes == 0
+    from_all()
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize(("stage", "master"), [(3, False), (2, True)])
+def test_threads_release_engines_in_different_orders(ranks, stage, master):
+    setup = Setup(stage)
+    runs = [setup.trained(setup.model(seed=seed), steps=1) for seed in range(3)]  # Alike but for their values.
+    expected = [(masters if master else weights)(run.model) for run in runs]
+
+    def release(index):
+        time.sleep(0.2 * ((index + dist.get_rank()) % len(runs)))
+        deepspeed_clean.release(runs[index].engine, master=master, timeout=60)
+
+    with ThreadPoolExecutor(len(runs)) as pool:
+        list(pool.map(release, range(len(runs))))
+
+    for run, trained in zip(runs, expected, strict=True):
+        assert_weights(run.model, trained)
 
 
 @pytest.mark.parametrize("ranks", [3])
@@ -111,8 +163,9 @@ def test_ranks_that_come_and_go_at_different_times_still_meet(ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_after_the_process_group_is_gone(ranks):
-    run = Setup(3).trained()
+    run, other = Setup(3).trained(), Setup(3).trained()
     trained = weights(run.model)
+    run.engine(batch())  # Small parameters are gathered again.
     dist.barrier()
     dist.destroy_process_group()
     if ranks == 1:
@@ -121,10 +174,13 @@ def test_after_the_process_group_is_gone(ranks):
     else:
         with pytest.raises(RankError, match="process group has been destroyed"):
             deepspeed_clean.release(run.engine)
-        assert deepspeed_clean.release(run.engine, weights="discard").weights_bytes == 0
+        assert deepspeed_clean.release(other.engine, weights="discard").weights_bytes == 0
+        join_again()
+        deepspeed_clean.release(run.engine)
+        assert_weights(run.model, trained)
 
 
-def test_two_torchrun_nodes_pass_the_main_test(tmp_path):
+def test_two_torchrun_nodes_pass_the_main_test_and_tear_down_at_exit(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -141,4 +197,4 @@ def test_two_torchrun_nodes_pass_the_main_test(tmp_path):
     finally:
         for node in nodes:
             node.terminate()
-    assert all("passed at stage 3" in log.read_text() for log in logs)
+    assert all("passed at stage 3" in log.read_text() and "passed at exit" in log.read_text() for log in logs)

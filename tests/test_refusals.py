@@ -9,8 +9,6 @@ import torch.distributed as dist
 
 import deepspeed_clean
 from deepspeed_clean import DeepSpeedCleanWarning, DoesNotFitError, OptionError
-from deepspeed_clean.memory import room
-from deepspeed_clean.teardown import fit
 
 from support.measure import MIB
 from support.setups import over, two_ranks
@@ -74,59 +72,3 @@ def test_weights_that_do_not_fit_on_one_rank_are_refused_on_all(ranks):
 
     if dist.get_rank() == 0:
         assert_weights(run.model, trained)
-
-
-def demand(host="a", needed=60, freed=0, ranks_on_host=1):
-    return fit.Demand(
-        place="host", needed=needed, freed=freed, room=10**6, host=host, host_room=100, ranks_on_host=ranks_on_host
-    )
-
-
-@pytest.mark.parametrize(
-    ("demands", "every_rank", "fits"),
-    [
-        ([demand()], True, True),
-        ([demand(), demand()], True, False),
-        ([demand(), demand(host="b")], True, True),
-        ([demand(freed=10), demand(freed=10)], True, True),
-        ([demand(), demand(needed=0)], False, True),
-        ([demand(ranks_on_host=2)], True, False),
-        ([demand(ranks_on_host=2)], False, True),
-    ],
-)
-def test_fitting_counts_every_rank_on_a_host(demands, every_rank, fits):
-    assert (fit.shortage(demands, every_rank=every_rank) is None) == fits
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "expected"),
-    [
-        (
-            "0::/job/step",
-            {
-                "job/step/memory.max": "max",
-                "job/step/memory.current": "100",
-                "job/memory.max": "1000",
-                "job/memory.current": "900",
-                "job/memory.stat": "anon 600\ninactive_file 200\nactive_file 100",
-            },
-            [400],
-        ),
-        (
-            "5:cpu,cpuacct:/other\n4:memory:/docker/unseen",
-            {
-                "memory/memory.limit_in_bytes": "500",
-                "memory/memory.usage_in_bytes": "450",
-                "memory/memory.stat": "total_inactive_file 25",
-            },
-            [75],
-        ),
-        ("0::/", {}, []),
-    ],
-    ids=["v2 with a limit on the parent", "v1 in a container", "no limit"],
-)
-def test_room_under_a_cgroup_limit(tmp_path, membership, files, expected):
-    for name, text in {"membership": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert list(room.cgroup_rooms(tmp_path / "membership", tmp_path)) == expected

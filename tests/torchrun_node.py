@@ -1,16 +1,34 @@
-"""The main teardown test, as a script for `torchrun`."""
+"""The main teardown test, and a teardown in an exit handler, as a script for `torchrun`."""
 
+import atexit
 import gc
+import os
 import sys
 
 import deepspeed
 import test_memory
+import torch
 
-from support.training import Setup
+import deepspeed_clean
+
+from support.ranks import BACKEND, share_the_gpu
+from support.training import Setup, assert_weights, weights
 
 sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
-deepspeed.init_distributed("gloo")
+if torch.cuda.device_count() == 1:
+    share_the_gpu(int(os.environ["RANK"]))
+deepspeed.init_distributed(BACKEND)
 for stage in (2, 3):
     test_memory.test_only_the_weights_remain(2, Setup(stage))
     gc.enable()
     print(f"passed at stage {stage}")
+
+run = Setup(3).trained(width=1024)  # Large enough for its pages to be prepared on other threads.
+trained = weights(run.model)
+
+
+@atexit.register
+def finish():
+    deepspeed_clean.release(run.engine, timeout=60)
+    assert_weights(run.model, trained)
+    print("passed at exit")

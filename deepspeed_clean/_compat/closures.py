@@ -4,6 +4,14 @@ from collections.abc import Iterator
 from types import CellType, FunctionType
 from typing import Any
 
+# Layers of tensor and sequence parallelism, and the profiler, hook a model from other modules.
+_ENGINE_MODULES = (
+    "deepspeed.runtime.",
+    "deepspeed.inference.engine",
+    "deepspeed.utils.nvtx",
+    "deepspeed_clean._compat.",
+)
+
 
 def cells(function: Any, depth: int = 2) -> Iterator[tuple[CellType, Any]]:
     """The filled cells of a function and of the functions that it wraps, each with its contents."""
@@ -23,3 +31,9 @@ def is_deepspeeds(thing: Any) -> bool:
     """Whether a function or class was defined by DeepSpeed."""
     name = getattr(thing, "__module__", None)
     return type(name) is str and (name.startswith("deepspeed.") or name == "deepspeed")
+
+
+def is_engine_hook(hook: Any) -> bool:
+    """Whether an engine or its optimizer registered the hook, or `patch()` did for one."""
+    name = getattr(hook, "__module__", None)
+    return type(name) is str and name.startswith(_ENGINE_MODULES)

@@ -88,7 +88,7 @@ def offload_of(engine: Any) -> Any:
 
 def hook_handles(part: Any) -> list[RemovableHandle]:
     state = vars(part)
-    listed = [handle for name in _HANDLE_LISTS for handle in state.get(name, ())]
+    listed = [handle for name in _HANDLE_LISTS for handle in state.get(name) or ()]
     return [handle for handle in (*state.values(), *listed) if type(handle) is RemovableHandle]
 
 
@@ -104,13 +104,27 @@ def wrapper_of(engine: Any) -> dict[str, Any]:
 
 
 def trained_groups(engine: Any) -> list[list[Any]]:
-    wrapper = wrapper_of(engine)
-    return [group for name in _TRAINED_GROUPS for group in wrapper.get(name, ())]
+    return groups_in(wrapper_of(engine))
+
+
+def groups_in(wrapper: dict[str, Any]) -> list[list[Any]]:
+    """A user who frees memory by hand may have set any of an optimizer's attributes to None."""
+    return [group or [] for name in _TRAINED_GROUPS for group in wrapper.get(name) or ()]
 
 
 def trained_parameters(engine: Any) -> list[nn.Parameter]:
     """The parameters that DeepSpeed's optimizer wrapper took over. Some may lie outside the model."""
     return [param for group in trained_groups(engine) for param in group]
+
+
+def emptied_parameters(engine: Any) -> list[nn.Parameter]:
+    """Those whose `data` was emptied by hand, while ZeRO-1 or 2 still has their values in its flat buffer."""
+    wrapper = wrapper_of(engine)
+    groups = zip(
+        wrapper.get("round_robin_bit16_groups") or (), wrapper.get("round_robin_bit16_meta") or (), strict=False
+    )
+    pairs = (pair for params, shapes in groups for pair in zip(params, shapes, strict=False))
+    return [param for param, meta in pairs if not param.numel() and meta.numel() and "ds_tensor" not in vars(param)]
 
 
 def trains(engine: Any) -> bool:
@@ -128,7 +142,7 @@ def parameters_of(engine: Any) -> list[nn.Parameter]:
     """Every parameter that the engine may have changed, also one that has since been taken out of the model."""
     model = model_of(engine)
     current = () if model is None else model.parameters()
-    return list(dict.fromkeys([*current, *trained_parameters(engine), *vars(engine).get("param_names", ())]))
+    return list(dict.fromkeys([*current, *trained_parameters(engine), *(vars(engine).get("param_names") or ())]))
 
 
 def is_running(engine: Any) -> bool:
@@ -136,7 +150,7 @@ def is_running(engine: Any) -> bool:
     if vars(engine).get("_destroyed") or model_of(engine) is None:
         return False
     wrapper = wrapper_of(engine)
-    firsts = [group[0] for name in _TRAINED_GROUPS for group in wrapper.get(name, ()) if group]
+    firsts = [group[0] for group in groups_in(wrapper) if group]
     if stage_of(engine) < 3 and any("ds_tensor" in vars(param) for param in firsts):
         return False  # A later ZeRO-3 engine has taken its parameters.
     # Older releases do not record a plain destroy(), but it shows in their hooks.

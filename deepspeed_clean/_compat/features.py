@@ -31,6 +31,8 @@ _TENSOR_PARALLEL = (
     "ds_is_replaced_module",
     "ds_autotp_universal_checkpoint_meta",
 )
+_MUON = ("use_muon", "muon_num_heads", "muon_head_dim")
+OPTIONAL_NAMES = (*_ZENFLOW, *_TENSOR_PARALLEL, *_MUON, "comm_dtype", "param_id")
 
 
 def parameter_attributes(engine: Any) -> set[str]:
@@ -39,7 +41,7 @@ def parameter_attributes(engine: Any) -> set[str]:
     config = state.get("_config")
     names: set[str] = set()
     if getattr(config, "optimizer_name", None) == "muon":
-        names |= {"use_muon", "muon_num_heads", "muon_head_dim"}
+        names.update(_MUON)
     if getattr(config, "torch_autocast_enabled", False):
         names.add("comm_dtype")
     if engines.wrapper_of(engine).get("zenflow"):

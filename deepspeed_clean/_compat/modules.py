@@ -8,7 +8,7 @@ from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload, ZeROO
 from deepspeed.utils import z3_leaf_module as is_leaf
 from torch import nn
 
-from . import census, closures, engines, pytorch
+from . import census, closures, engines, features, parameters, pytorch
 
 _BACKWARD_FUNCTIONS = ("pre_bwd_fn", "post_bwd_fn")
 _ZERO3 = (
@@ -26,6 +26,7 @@ _LEAF = "_z3_leaf"
 # Before 0.16 ZeRO-3 numbers the modules under this name.
 _NUMBER = ("id",) if hasattr(DeepSpeedZeRoOffload, "_register_hooks_recursively") else ()
 _REMEMBERED = "_deepspeed_clean_user_settings"
+_REMEMBERED_ON_PARAMETERS = "_deepspeed_clean_user_attributes"
 
 # What a user can set through DeepSpeed's own API, before there is an engine: by module, then by name.
 UserSettings = dict[nn.Module, dict[str, Any]]
@@ -43,13 +44,18 @@ def owners_of(params: Collection[nn.Parameter]) -> list[nn.Module]:
 
 
 def remember_user_settings(engine: Any, model: nn.Module) -> None:
-    """Note the user's leaf marks and external parameters, before the engine adds its own under the same names."""
+    """Note the user's leaf marks, external parameters and attributes, before the engine reuses their names."""
     settings: UserSettings = {}
     for module in model.modules():
-        found = {name: vars(module)[name] for name in (*_EXTERNAL, *_NUMBER, _LEAF) if name in vars(module)}
+        found = {name: vars(module)[name] for name in (*_ZERO3, *_EXTERNAL, *_NUMBER, _LEAF) if name in vars(module)}
         if found and not has_zero3_engine(module):
             settings[module] = {name: value.copy() if type(value) is dict else value for name, value in found.items()}
     vars(engine)[_REMEMBERED] = settings
+    vars(engine)[_REMEMBERED_ON_PARAMETERS] = parameters.user_attributes(model.parameters(), features.OPTIONAL_NAMES)
+
+
+def user_attributes(engine: Any) -> dict[Any, dict[str, Any]]:
+    return vars(engine).get(_REMEMBERED_ON_PARAMETERS, {})  # type: ignore[no-any-return]
 
 
 def user_settings(engine: Any) -> UserSettings:
@@ -74,12 +80,20 @@ def configured_leaves(engine: Any, model: nn.Module) -> list[nn.Module]:
 
 def remove_unhandled_hooks(module: nn.Module, parts: Collection[int]) -> None:
     """Remove DeepSpeed's hooks that refer to the objects with these ids and for which it kept no handle."""
+    pytorch.remove_module_hooks(module, lambda hook: refers_to(hook, parts))
 
-    def is_theirs(hook: Any) -> bool:
-        referents = [getattr(hook, "__self__", None), *(found for _, found in closures.cells(hook))]
-        return closures.is_deepspeeds(hook) and any(id(found) in parts for found in referents)
 
-    pytorch.remove_module_hooks(module, is_theirs)
+def refers_to(hook: Any, parts: Collection[int]) -> bool:
+    """Whether the hook is DeepSpeed's, and calls one of the objects with these ids."""
+    if not closures.is_deepspeeds(hook):
+        return False
+    referents = [getattr(hook, "__self__", None), *(found for _, found in closures.cells(hook))]
+    return any(id(found) in parts for found in referents)
+
+
+def remove_engine_hooks(module: nn.Module, parts: Collection[int]) -> None:
+    """The same, and those of any engine that can no longer be found."""
+    pytorch.remove_module_hooks(module, lambda hook: closures.is_engine_hook(hook) or refers_to(hook, parts))
 
 
 def _backward_cells(module: nn.Module) -> Iterator[tuple[CellType, Any]]:
@@ -105,14 +119,14 @@ def hand_over(model: nn.Module, offload: Any, is_gone: Callable[[Any], bool]) ->
                 cell.cell_contents = offload
 
 
-def strip(module: nn.Module, *, leaf: bool, keep: dict[str, Any]) -> None:
+def strip(module: nn.Module, *, zero3: bool, leaf: bool, keep: dict[str, Any]) -> None:
     """Remove what engines and `zero.Init` added, then put back the user's settings."""
     state = vars(module)
     # Classes die only in a collection, and these two would keep the module alive until then.
     for cell, found in list(_backward_cells(module)):
         if found is module:
             cell.cell_contents = None
-    names = [*_ZERO3]
+    names = [*_ZERO3] if zero3 or has_zero3_engine(module) else []
     if leaf:
         names.append(_LEAF)
     if getattr(state.get("to_empty"), "__self__", None) is module:  # Left by `skip_init` inside `zero.Init`.

@@ -1,6 +1,5 @@
 """Pipeline, tensor and expert parallelism: ranks that hold different weights, and the process groups between them."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,15 +11,7 @@ from deepspeed.runtime.pipe.module import PipelineModule
 from deepspeed.utils import groups
 from torch import nn
 
-from . import closures, process, pytorch
-
-_TENSOR_PARALLEL_STATE = (
-    "_TENSOR_MODEL_PARALLEL_GROUP",
-    "_MODEL_PARALLEL_GROUP",
-    "_DATA_PARALLEL_GROUP",
-    "_MPU_TENSOR_MODEL_PARALLEL_WORLD_SIZE",
-    "_MPU_TENSOR_MODEL_PARALLEL_RANK",
-)
+from . import closures, group_caches, process
 
 
 def splits(modules: Iterable[nn.Module], engine: Any = None) -> list[str]:
@@ -44,35 +35,26 @@ def _split_of(module: nn.Module) -> str | None:
     return "tensor" if (group is not None and group.size() > 1) or state.get("zero_shards", 1) > 1 else None
 
 
-def _destroy(group: Any) -> None:
-    if pytorch.is_live_subgroup(group):
-        dist.destroy_process_group(group)
-
-
-def disconnect(module: nn.Module) -> None:
-    """Take from a module the process groups that it cannot use without an engine."""
-    if isinstance(module, sharded_moe.MOELayer) and module.ep_size == 1:
-        _forget_expert_group(module)
-    elif isinstance(module, PipelineModule):
+def disconnect(module: nn.Module, *, has_weights: bool) -> None:
+    """Take from a module the process groups that it cannot use without an engine, or without weights."""
+    if isinstance(module, PipelineModule):
         if p2p._grid is module._grid:
             p2p._grid = p2p._groups = None
         # The attributes are removed, not set to None, which DeepSpeed would take for the world group.
-        for holder in (vars(module), vars(module._grid), *module.tied_comms.values()):
+        for holder in group_caches.pipeline_holders(module):
             for name in [name for name, value in holder.items() if isinstance(value, dist.ProcessGroup)]:
-                _destroy(holder[name])
                 del holder[name]
-
-
-def _forget_expert_group(layer: Any) -> None:
-    layer.ep_group = None
-    if hasattr(layer.gate, "ep_group"):
-        layer.gate.ep_group = None
+    elif not has_weights and closures.is_deepspeeds(type(module)):
+        state = vars(module)
+        state.update({name: None for name, value in state.items() if isinstance(value, dist.ProcessGroup)})
+    elif isinstance(module, sharded_moe.MOELayer):
+        group_caches.release_expert_group(module)
 
 
 def reconnect(module: nn.Module) -> None:
     """Needs every rank. Prepare a module that has had an engine for another."""
     if isinstance(module, sharded_moe.MOELayer):
-        _forget_expert_group(module)  # The new engine sets it, and refuses to replace one.
+        group_caches.set_expert_group(module, None)  # The new engine sets it, and refuses to replace one.
     elif isinstance(module, PipelineModule) and "world_group" not in vars(module):
         module.world_group = deepspeed.comm.new_group(ranks=range(dist.get_world_size()))
         # In place, because `deepspeed.initialize` has taken the grid already.
@@ -94,25 +76,14 @@ def forget_layout(layout: dict[str, Any], others: Sequence[Any]) -> None:
         if getattr(groups, name, None) is value:
             setattr(groups, name, remaining[-1] if remaining else None)
         if value is groups:  # AutoTP uses this module as its mpu.
-            _forget_tensor_parallelism()
+            group_caches.forget_tensor_parallelism()
 
 
-def _forget_tensor_parallelism() -> None:
-    """The groups themselves stay: the model's layers need them to run."""
-    for name in _TENSOR_PARALLEL_STATE:
-        setattr(groups, name, None)
-    sys.modules["deepspeed.module_inject.layers"].set_autotp_mode(training=False)
-    recorded = sys.modules.get("deepspeed.runtime.tensor_parallel.init_utils")
-    if recorded is not None:
-        vars(recorded)["_TP_MODEL_INIT_ARGS"] = None
-
-
-def release_hpz_group() -> None:
+def forget_hpz_group_if_unused() -> None:
     """Every later ZeRO-3 engine would use this group, whether it asked for hpZ or not."""
-    group = groups._ZERO_PARAM_INTRA_PARALLEL_GROUP
+    group = group_caches.hpz_group()
     if group is not None and not process.has_shards_from(lambda init: init.get("zero_param_process_group") is group):
-        groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
-        _destroy(group)
+        group_caches.forget_hpz_group()
 
 
 def clear_expert_samplers() -> None:

@@ -4,8 +4,11 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
+from deepspeed.runtime.zero.partition_parameters import ZeroParamType
 
 from . import closures, partitions, pytorch
+
+_USERS = "_deepspeed_clean_user_attributes"
 
 _FLAT_OPTIMIZER = (
     "_hp_mapping",
@@ -13,16 +16,17 @@ _FLAT_OPTIMIZER = (
     "_dp_group",
     "_index_in_param_group",
     "_zero_optimizer",
-    "get_full_hp_param",
     "get_full_hp_grad",
     "set_full_hp_param",
     "set_full_hp_grad",
     "load_hp_checkpoint_state",
-    "param_idx_in_group",
-    "grad_accum",
+    "get_full_hp_param",  # Last, because it shows that the others are DeepSpeed's.
 )
+_ZERO12 = ("param_idx_in_group", "grad_accum")
 _ZERO3_ENGINE = ("_z3_optimizer", "ds_z3_leaf_module", "_ds_z3_eager_fallback_owner")
 
+# ZeRO-3 sets this first, and it is removed last.
+_ZERO3_SIGN = "ds_param_type"
 # `ds_tensor` comes first: without it a parameter counts as whole, however far the removal gets.
 _SHARD = (
     "ds_tensor",
@@ -31,7 +35,6 @@ _SHARD = (
     "ds_shape",
     "ds_numel",
     "ds_numel_aligned",
-    "ds_param_type",
     "ds_persist",
     "ds_active_sub_modules",
     "ds_process_group",
@@ -65,7 +68,42 @@ _SHARD_FUNCTIONS = (
 
 
 def views_a_flat_buffer(param: torch.Tensor) -> bool:
-    return "_hp_mapping" in vars(param)
+    return closures.is_deepspeeds(vars(param).get("get_full_hp_param"))
+
+
+def has_zero3_attributes(param: torch.Tensor) -> bool:
+    return type(vars(param).get(_ZERO3_SIGN)) is ZeroParamType
+
+
+def has_engine_attributes(param: torch.Tensor) -> bool:
+    return views_a_flat_buffer(param) or (has_zero3_attributes(param) and vars(param).get("_z3_optimizer") is not None)
+
+
+def has_lost_its_shard(param: Any) -> bool:
+    """Whether the shard was dropped or emptied by hand, and no gathered copy makes up for it."""
+    if not has_zero3_attributes(param) or "ds_shape" not in vars(param):
+        return False
+    if not partitions.is_partitioned(param):
+        return bool(param.ds_numel and not param.numel())
+    stored = partitions.shard(param)
+    return partitions.is_in_memory(param) and stored.numel() < param.ds_tensor.ds_numel
+
+
+def user_attributes(params: Iterable[torch.Tensor], optional: Collection[str]) -> dict[torch.Tensor, dict[str, Any]]:
+    """Of parameters that no engine has touched, the attributes that a new one may overwrite."""
+    names = {*_FLAT_OPTIMIZER, *_ZERO12, *_ZERO3_ENGINE, *_SHARD, *_SHARD_FUNCTIONS, *optional}
+    untouched = (p for p in params if vars(p) and not views_a_flat_buffer(p) and not has_zero3_attributes(p))
+    return {p: found for p in untouched if (found := {name: vars(p)[name] for name in names & vars(p).keys()})}
+
+
+def keep_for_user(param: torch.Tensor, attributes: dict[str, Any]) -> None:
+    """Have these attributes put back when the last of DeepSpeed's go."""
+    vars(param).setdefault(_USERS, attributes)
+
+
+def _give_back(param: torch.Tensor) -> None:
+    vars(param).update(vars(param).get(_USERS, ()))
+    vars(param).pop(_USERS, None)
 
 
 def _drop(param: torch.Tensor, names: Iterable[str]) -> None:
@@ -74,23 +112,42 @@ def _drop(param: torch.Tensor, names: Iterable[str]) -> None:
         del state[name]
 
 
-def strip_flat_optimizer(param: torch.Tensor) -> None:
-    _drop(param, _FLAT_OPTIMIZER)
+def strip_flat_optimizer(param: torch.Tensor, *, trained: bool = False) -> None:
+    """A name goes only where DeepSpeed put it there: `grad_accum` can be a user's too."""
+    if all(map(vars(param).__contains__, _ZERO12)):
+        _drop(param, _ZERO12)
+    if trained or views_a_flat_buffer(param):
+        _drop(param, _FLAT_OPTIMIZER)
 
 
-def strip_engine(param: Any, optional: Collection[str]) -> None:
+def strip_engine(param: Any, optional: Collection[str], *, in_flat_buffer: bool) -> None:
     """Remove an engine's attributes. A ZeRO-3 parameter is left as `zero.Init` makes it."""
-    _drop(param, (*_FLAT_OPTIMIZER, *_ZERO3_ENGINE, *optional))
-    pytorch.forget_empty_gradient_hooks(param)
+    strip_flat_optimizer(param, trained=in_flat_buffer)
+    _drop(param, (*_ZERO3_ENGINE, *optional) if has_zero3_attributes(param) else optional)
+    pytorch.remove_gradient_hooks(param, closures.is_engine_hook)
     if partitions.is_partitioned(param):
         vars(param).update(ds_persist=False, is_external_param=False, ds_secondary_tensor=None)
-    elif "ds_param_type" in vars(param):  # Partitioning it failed half way.
+    else:  # Partitioning it may have failed half way.
         strip_shard(param)
 
 
 def strip_shard(param: torch.Tensor) -> None:
     """Remove ZeRO-3's attributes, and with them the shard."""
-    _drop(param, _SHARD)
+    if has_zero3_attributes(param):
+        _strip_zero3(param)
+    _give_back(param)
+
+
+def references_to_itself(param: torch.Tensor) -> int:
+    """How many references to a ZeRO-3 parameter come from the functions among its own attributes."""
+    functions = [vars(param).get(name) for name in ("all_gather", "item", "ds_summary")]
+    cells = {id(cell): found for function in functions for cell, found in closures.cells(function, 0)}
+    held = [*cells.values(), *functions]
+    return sum(found is param or getattr(found, "__self__", None) is param for found in held if found is not None)
+
+
+def _strip_zero3(param: torch.Tensor) -> None:
+    _drop(param, (*_SHARD, *_ZERO3_ENGINE))
     state = vars(param)
     # `all_gather_coalesced` refers to itself. Through the cells that these functions share, that cycle would keep
     # the parameter and the `zero.Init` object alive until the next collection.
@@ -100,4 +157,5 @@ def strip_shard(param: torch.Tensor) -> None:
     _drop(
         param, [name for name in filter(state.__contains__, _SHARD_FUNCTIONS) if closures.is_deepspeeds(state[name])]
     )
+    del state[_ZERO3_SIGN]
     pytorch.shrink_attributes(param)

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Container, Iterable, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
 from torch import nn
 
-from . import accelerator, closures, engines, nvme, pytorch
+from . import accelerator, closures, distributed, engines, nvme
 from .spread import Spread
 
 _TRANSPOSED = "_deepspeed_clean_transposed"
@@ -39,6 +39,12 @@ def has_its_shape(param: Any) -> bool:
     return bool(param.shape == param.ds_shape)
 
 
+def whole_shape(param: Any) -> torch.Size:
+    if not is_partitioned(param):
+        return param.shape  # type: ignore[no-any-return]
+    return torch.Size(reversed(param.ds_shape) if is_transposed(param) else param.ds_shape)
+
+
 def secondary_shard(param: torch.Tensor) -> torch.Tensor | None:
     """The larger shard that hpZ keeps, so that the backward pass gathers within a node."""
     return vars(param).get("ds_secondary_tensor")
@@ -52,6 +58,17 @@ def shard(param: Any) -> torch.Tensor:
 def group_of(param: Any) -> dist.ProcessGroup | None:
     # MiCS, which ends with release 0.18, partitions over a smaller group.
     return getattr(vars(param).get("comm"), "param_shard_group", param.ds_process_group) or dist.group.WORLD
+
+
+def replica_groups(params: Iterable[Any]) -> list[Any]:
+    """Under MiCS, the groups of all ranks that train these parameters, and not just of those with one copy."""
+    return list(
+        {
+            param.ds_process_group or dist.group.WORLD
+            for param in params
+            if "comm" in vars(param) and is_partitioned(param)
+        }
+    )
 
 
 def initializer(param: Any) -> Any:
@@ -118,7 +135,7 @@ def gathers_exactly(param: Any) -> bool:
 
 def _may_still_be_arriving(param: Any) -> bool:
     group = group_of(param)
-    return group is not None and group.size() > 1 and pytorch.is_gloo(group) and waits_only_for_last_gather()
+    return group is not None and group.size() > 1 and distributed.is_gloo(group) and waits_only_for_last_gather()
 
 
 @functools.cache
@@ -141,8 +158,11 @@ def repartition(param: Any, *, write: bool) -> None:
     if is_gathered(param):
         if write and nvme.is_on_disk(param):  # DeepSpeed would write to a buffer that the shard may no longer have.
             _set_shard(param, nvme.read_shard(param))
-        param.partition(has_been_updated=write)
-    elif param.numel():  # An abandoned prefetch, or the placeholder of a leaf module.
+        if distributed.is_alive(group_of(param)):
+            param.partition(has_been_updated=write)
+        elif write and is_in_memory(param):  # DeepSpeed would ask the destroyed group for its rank.
+            spread(param).own_elements().copy_(spread(param).own_part_of(param.data))
+    if param.numel():  # Also an abandoned prefetch, or the placeholder of a leaf module.
         param.data = param.data.new_empty(0)
     param.ds_status = ZeroParamStatus.NOT_AVAILABLE
 
@@ -168,12 +188,14 @@ def cut_from_base(param: Any) -> None:
         param.ds_tensor = fresh
 
 
-def adapt_shards(params: Sequence[Any], config: Any) -> None:
+def adapt_shards(params: Sequence[Any], packed: Container[Any], config: Any) -> None:
     """Give resting shards the dtype and device that an engine with this configuration takes for granted."""
     offload = config.zero_config.offload_param
     offloaded = offload is not None and offload.device != "none"
     dtype = engines.training_dtype(config)
-    floating = [param for param in params if param.is_floating_point() and not is_quantized(param)]
+    floating = [
+        param for param in params if param.is_floating_point() and not is_quantized(param) and param not in packed
+    ]
     # In a mix that includes the training dtype, the others were kept in fp32 on purpose.
     if dtype is not None and all(param.dtype != dtype for param in floating):
         for param in floating:

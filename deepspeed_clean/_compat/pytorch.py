@@ -1,13 +1,11 @@
 """PyTorch's private functions and attributes."""
 
-import contextlib
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import FrameType, FunctionType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 _MODULE_HOOKS = (
@@ -18,6 +16,7 @@ _MODULE_HOOKS = (
     "_state_dict_pre_hooks",
     "_load_state_dict_pre_hooks",
 )
+_GRADIENT_HOOKS = ("_post_accumulate_grad_hooks", "_backward_hooks")
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 
 
@@ -47,11 +46,43 @@ def remove_module_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> N
         module._is_full_backward_hook = None
 
 
-def forget_empty_gradient_hooks(param: torch.Tensor) -> None:
-    """Removing the last hook leaves an empty table where a new parameter has none."""
-    for table in ("_post_accumulate_grad_hooks", "_backward_hooks"):
-        if getattr(param, table) is not None and not getattr(param, table):
-            setattr(param, table, None)
+def hook_load_state_dict(module: nn.Module, hook: Callable[..., Any]) -> None:
+    nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)
+
+
+def hooks_on(module: nn.Module) -> list[Any]:
+    return [hook for table in map(vars(module).get, _MODULE_HOOKS) if table for hook in table.values()]
+
+
+def gradient_hooks(param: torch.Tensor) -> list[Any]:
+    return [hook for name in _GRADIENT_HOOKS for hook in (getattr(param, name) or {}).values()]
+
+
+def remove_gradient_hooks(param: torch.Tensor, unwanted: Callable[[Any], bool]) -> None:
+    for name in _GRADIENT_HOOKS:
+        if (table := getattr(param, name)) is not None:
+            for key in [key for key, hook in table.items() if unwanted(hook)]:
+                del table[key]
+            if not table:  # A new parameter has no table.
+                setattr(param, name, None)
+
+
+def like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """The values as a parameter if the tensor is one, and otherwise with its attributes, such as `nn.Buffer`'s."""
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(values, tensor.requires_grad)
+    vars(values).update(vars(tensor) | vars(values))
+    return values
+
+
+def replace_tensors(modules: Iterable[nn.Module], replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
+    """Put other tensors in the modules' slots, and in the plain attributes that alias those."""
+    for module in modules:
+        tables: tuple[Any, ...] = (module._parameters, module._buffers, vars(module))
+        for table in tables:
+            for name, value in list(table.items()):
+                if isinstance(value, torch.Tensor) and value in replacements:
+                    table[name] = replacements[value]
 
 
 def shrink_attributes(thing: torch.Tensor | nn.Module) -> None:
@@ -84,34 +115,6 @@ def storage_id(tensor: torch.Tensor) -> int:
 def is_sole_user_of_storage(tensor: torch.Tensor) -> bool:
     # The second user is the Python storage object that storage_id() makes.
     return torch._C._storage_Use_Count(storage_id(tensor)) <= 2
-
-
-def shared_store(prefix: str) -> Any:
-    """A corner of the key-value store through which the ranks found each other."""
-    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
-
-
-def is_live_subgroup(group: Any) -> bool:
-    return group is not dist.group.WORLD and group in dist.distributed_c10d._world.pg_map
-
-
-def is_gloo(group: dist.ProcessGroup | None) -> bool:
-    with contextlib.suppress(ValueError):  # The group has been destroyed.
-        return dist.get_backend(group) == "gloo"
-    return False
-
-
-def collectives_issued(group: dist.ProcessGroup) -> int | None:
-    """How many collectives this rank has started on the group, where the backend counts them."""
-    if dist.get_backend(group) not in ("gloo", "nccl"):
-        return None
-    return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
-
-
-def start_all_gather(output: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> Any:
-    # PyTorch 2.13 renamed the function.
-    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    return gather(output, part, group=group, async_op=True)
 
 
 def free_cublas_workspaces() -> None:

@@ -53,6 +53,6 @@ def optimizer_state(engine: Any) -> Iterator[tuple[Any, str, torch.Tensor]]:
     """Each tensor of optimizer state, after the tensor that it is the state of and its name."""
     for part in engines.parts_of(engine).values():
         if isinstance(part, torch.optim.Optimizer):
-            for key, entry in vars(part).get("state", {}).items():
+            for key, entry in (vars(part).get("state") or {}).items():
                 if isinstance(entry, dict):
                     yield from ((key, str(name), value) for name, value in entry.items() if torch.is_tensor(value))

@@ -20,6 +20,10 @@ class Spread:
     group: dist.ProcessGroup | None  # None: the only part is here.
 
     @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+    @property
     def ranks(self) -> int:
         return 1 if self.group is None else self.group.size()
 
@@ -35,6 +39,9 @@ class Spread:
     def own_elements(self) -> torch.Tensor:
         """This rank's elements, without padding."""
         return self.read()[: len(self.span(self.rank))]
+
+    def is_cut_short(self) -> bool:
+        return self.device is not None and len(self.own_elements()) < len(self.span(self.rank))
 
     def own_part_of(self, whole: torch.Tensor) -> torch.Tensor:
         """The elements of a whole tensor of this shape that correspond to this rank's."""

@@ -8,8 +8,9 @@ from torch import nn
 
 from .._compat import census, engines
 from ..errors import DestroyedError, OptionError
-from ..meeting import DEFAULT_TIMEOUT, Meeting, seconds_in
 from ..memory import owners, readings
+from ..ranks.deadlines import DEFAULT_TIMEOUT, seconds_in
+from ..ranks.meeting import Meeting
 from ..reports import PLACES, ROLES, MemoryReport, Readings
 
 
@@ -30,7 +31,10 @@ def memory_report(
         places[entry.role][entry.place] += entry.nbytes
     everyone = range(dist.get_world_size()) if merge_ranks and dist.is_initialized() else ()
     meeting = Meeting(everyone, seconds, "memory_report(merge_ranks=True)")
-    ranks = meeting.exchange("memory_report", [places, dict(readings.take()), len(chosen)])
+    return MemoryReport(**meeting.agree("memory_report", [places, dict(readings.take()), len(chosen)], _sum))
+
+
+def _sum(ranks: dict[int, Any]) -> dict[str, Any]:
     tables, processes, counts = zip(*ranks.values(), strict=True)
     merged = {role: {place: sum(table[role][place] for table in tables) for place in PLACES} for role in ROLES}
     return MemoryReport(
@@ -39,7 +43,7 @@ def memory_report(
         places=merged,
         ranks={rank: sum(sum(row.values()) for row in table.values()) for rank, (table, _, _) in ranks.items()},
         process=Readings(**{name: sum(each[name] for each in processes) for name in Readings.model_fields}),
-    )
+    ).model_dump()
 
 
 def _subjects(thing: Any) -> tuple[list[nn.Module], list[Any]]:

@@ -13,12 +13,12 @@ from .search import IN_CPP, Search
 _SECONDS = 3
 
 
-def explain(entries: list[Entry]) -> list[Survivor]:
+def explain(entries: list[Entry], *, search_heap: bool) -> list[Survivor]:
     if not entries:
         return []
     revived = {index: references.revive(entry.reference) for index, entry in enumerate(entries)}
     storages = {index: storage for index, storage in revived.items() if storage is not None}
-    search = Search({}, storages, time.monotonic() + _SECONDS)
+    search = Search({}, storages, time.monotonic() + _SECONDS * search_heap)
     holders, stranded = search.run(limit=1), _stranded(entries)
     return [
         Survivor(

@@ -32,7 +32,7 @@ def _balance(engine: Any) -> None:
         module_stack.pop_on_error(offload)
 
 
-def _unwinding(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+def _unwinding(original: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any) -> Any:
     """PyTorch runs no hook at all for a KeyboardInterrupt."""
     depth = module_stack.depth()
     try:

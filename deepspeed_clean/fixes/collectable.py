@@ -43,12 +43,12 @@ def _loosen(engine: Any) -> None:
     process.weaken_debug_names()
 
 
-def _construct_coordinator(original: Callable[..., None], instance: Any, *args: Any, **kwargs: Any) -> None:
+def _construct_coordinator(original: Callable[..., None], instance: Any, /, *args: Any, **kwargs: Any) -> None:
     original(instance, *args, **kwargs)
     coordinator.give_own_cache(instance)
 
 
-def _register_weakly(original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _register_weakly(original: Callable[..., Any], /, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     """Otherwise a loss keeps its engine alive, and does so for good if the model stores it."""
     callbacks = {name: weak_hooks.without_engine(callback) for name, callback in kwargs.items()}
     return original(outputs, *map(weak_hooks.without_engine, args), **callbacks)

@@ -37,7 +37,7 @@ def apply(undo: ExitStack) -> None:
             wrap(undo, kind, "__init__", _construct)
 
 
-def _construct(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+def _construct(original: Callable[..., None], engine: Any, /, *args: Any, **kwargs: Any) -> None:
     model = kwargs.get("model", next((arg for arg in args if isinstance(arg, nn.Module)), None))
     if id(engine) in _under_way or not isinstance(model, nn.Module):  # A subclass is calling its base class.
         original(engine, *args, **kwargs)

@@ -20,7 +20,7 @@ def apply(undo: ExitStack) -> None:
     wrap(undo, DeepSpeedConfig, "__init__", _read_config)
 
 
-def _read_config(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _read_config(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     try:
         original(*args, **kwargs)
     except BaseException:

@@ -21,13 +21,13 @@ def apply(undo: ExitStack) -> None:
     wrap(undo, DeepSpeedEngine, "backward", _backward)
 
 
-def _backward(original: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+def _backward(original: Callable[..., Any], engine: Any, /, loss: Any, *args: Any, **kwargs: Any) -> Any:
     autograd.remember_loss(engine, loss)
     return original(engine, loss, *args, **kwargs)
 
 
 def _destroy(
-    original: Callable[[Any], None], engine: Any, full: bool = False, **options: Any
+    original: Callable[[Any], None], engine: Any, /, full: bool = False, **options: Any
 ) -> TeardownReport | None:
     if unknown := sorted(options.keys() - set(_OPTIONS)):
         raise OptionError(f"destroy() has no option {unknown[0]!r}. Its options are full, {', '.join(_OPTIONS)}.")

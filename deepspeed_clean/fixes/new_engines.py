@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from .._compat import census, engines, modules, parallel, partitions, process, workers
+from .._compat import census, engines, modules, parallel, partitions, process, quantized, workers
 from ..teardown import guards
 from .construction import Build, observe
 
@@ -39,7 +39,8 @@ def _prepare(build: Build) -> None:
 
 def _take_over_shards(build: Build) -> None:
     """Make a model that a teardown left sharded look as if `zero.Init` had built it for this configuration."""
-    sharded = filter(guards.is_sharded, build.model.modules())
+    sharded = list(filter(guards.is_sharded, build.model.modules()))
     params = dict.fromkeys(param for module in sharded for param in module.parameters(recurse=False))
     if params:
-        partitions.adapt_shards(list(filter(partitions.is_partitioned, params)), build.config)
+        packed = quantized.never_cast(quantized.layers_among(sharded))
+        partitions.adapt_shards(list(filter(partitions.is_partitioned, params)), packed, build.config)

@@ -12,6 +12,6 @@ def apply(undo: ExitStack) -> None:
     wrap(undo, nvme.ParameterSwapper, "__init__", _construct)
 
 
-def _construct(original: Callable[..., None], swapper: Any, ds_config: Any, *args: Any, **kwargs: Any) -> None:
+def _construct(original: Callable[..., None], swapper: Any, /, ds_config: Any, *args: Any, **kwargs: Any) -> None:
     nvme.move_files_aside(ds_config)
     original(swapper, ds_config, *args, **kwargs)

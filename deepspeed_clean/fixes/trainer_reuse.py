@@ -35,11 +35,11 @@ def apply(undo: ExitStack) -> None:
     observe(undo, on_new_engine)
 
 
-def _train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def _train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if trainer.is_deepspeed_enabled:
-        if trainer.deepspeed is not None:
+        if getattr(trainer, "deepspeed", None) is not None:
             _release_main_engines(trainer)
-        if trainer.model_init is not None and trainer.model is not None:
+        if trainer.model_init is not None and getattr(trainer, "model", None) is not None:
             _drop_model(trainer)
     return original(trainer, *args, **kwargs)
 

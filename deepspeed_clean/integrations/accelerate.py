@@ -80,13 +80,13 @@ def resume(accelerator: Any) -> None:
     accelerate_state.publish(accelerator.state)
 
 
-def _prepare(accelerator: Any, original: Callable[..., Any], *things: Any, **options: Any) -> Any:
+def _prepare(accelerator: Any, original: Callable[..., Any], /, *things: Any, **options: Any) -> Any:
     if any(isinstance(thing, nn.Module) for thing in things):
         resume(accelerator)
     return original(*things, **options)
 
 
-def _get_state_dict(accelerator: Any, original: Callable[..., Any], model: nn.Module, unwrap: bool = True) -> Any:
+def _get_state_dict(accelerator: Any, original: Callable[..., Any], /, model: nn.Module, unwrap: bool = True) -> Any:
     """Under ZeRO-3 accelerate asks the engine to gather the weights, which a released model has whole."""
     if is_engine(model) and not is_unreleased(model):
         model = model.module  # type: ignore[assignment]

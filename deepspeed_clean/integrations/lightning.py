@@ -42,7 +42,7 @@ def _forget_trainer(trainer: Any) -> None:
         _update_properties(strategy.lightning_module)
 
 
-def _save_checkpoint(strategy: Any, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _save_checkpoint(strategy: Any, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     """Without an engine, write an ordinary Lightning checkpoint."""
     if is_engine(strategy.model):
         original(*args, **kwargs)

@@ -14,7 +14,7 @@ class _Override:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Override, (self.owner(), self.name, self.function), {"shadowed": self.shadowed}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         owner = self.owner()
         original = self.shadowed or MethodType(getattr(type(owner), self.name), owner)
         return self.function(owner, original, *args, **kwargs)

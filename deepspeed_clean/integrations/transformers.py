@@ -44,8 +44,11 @@ def _engines(trainer: Any) -> list[Any]:
 
 
 def _main_model(trainer: Any) -> Any:
-    # After each trial of an Optuna search, rank 0 sets `model` to None.
-    found = next((each for each in (trainer.model, trainer.deepspeed) if each is not None), None)
+    # After each trial of an Optuna search, rank 0 sets `model` to None. Users delete it, and the others too.
+    held = (getattr(trainer, name, None) for name in ("model", "deepspeed", "model_wrapped"))
+    found = next(
+        (each for each in (*held, *accelerate.prepared_engines(trainer.accelerator)) if each is not None), None
+    )
     return model_behind(found) if is_engine(found) else found
 
 
@@ -120,7 +123,7 @@ def _restart_helpers(trainer: Any) -> None:
         del helpers[model]
 
 
-def _train(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _train(trainer: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     resume(trainer)
     _restart_helpers(trainer)
     overrides.remove(trainer, "train")

@@ -1,12 +1,17 @@
 """Giving freed memory back to the driver and the operating system."""
 
 import ctypes
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from .._compat import accelerator, pytorch
 
-_DEFAULT_POOL = (0, 0)
+
+def is_private(segment: Mapping[str, Any]) -> bool:
+    """Whether a segment of the allocator's snapshot belongs to a CUDA graph or a `MemPool`."""
+    return tuple(segment["segment_pool_id"]) != (0, 0)
 
 
 def empty_device_cache() -> None:
@@ -23,14 +28,18 @@ def has_private_pools() -> bool:
     """Whether a CUDA graph or a `MemPool` has memory of its own."""
     if torch.cuda.get_allocator_backend() != "native":  # No way to tell.
         return True
-    return any(tuple(segment["segment_pool_id"]) != _DEFAULT_POOL for segment in torch.cuda.memory_snapshot())
+    return any(map(is_private, torch.cuda.memory_snapshot()))
 
 
 def empty_host_caches() -> None:
     """Return PyTorch's cache of pinned blocks, and the free pages in malloc's arenas."""
+    empty_pinned_cache()
+    trim_heap()
+
+
+def empty_pinned_cache() -> None:
     if torch.cuda.is_initialized():
         pytorch.empty_pinned_cache()
-    trim_heap()
 
 
 def trim_heap() -> None:

@@ -4,13 +4,15 @@ A tensor moves by assignment to its `data`, so it keeps its identity and is vali
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from itertools import filterfalse
+from typing import Any
 
 import torch
 
 from .._compat import accelerator, pytorch
 from .._compat.accelerator import HOST
-from . import paging, room
+from . import caches, paging, room
 
 # Sizes in PyTorch's CUDA allocator: blocks are multiples of the first, and those above the second share a pool.
 _BLOCK = 512
@@ -46,6 +48,11 @@ def move(tensors: Sequence[torch.Tensor], device: torch.device, advance: Callabl
     for copy, tensor in zip(copies, tensors, strict=True):
         tensor.data = copy.copy_(tensor.data)
         advance(tensor.nbytes)
+
+
+def is_borrowed(tensor: torch.Tensor) -> bool:
+    """Whether the tensor keeps more alive than itself, or keeps memory pinned."""
+    return tensor.untyped_storage().nbytes() > tensor.nbytes or accelerator.is_pinned(tensor)
 
 
 def _headroom(device: torch.device, ceiling: int) -> int:
@@ -88,21 +95,31 @@ def _stranded(tensors: Sequence[torch.Tensor], device: torch.device) -> list[tor
         for tensor in tensors
         if tensor.nbytes == tensor.untyped_storage().nbytes() and pytorch.is_sole_user_of_storage(tensor)
     }
+    addresses, gaps = _alone_in_gappy_segments(torch.cuda.memory_snapshot(), movable)
+    return [movable[address] for address in addresses] if gaps > tolerated else []
+
+
+def _alone_in_gappy_segments(segments: Iterable[Mapping[str, Any]], movable: Container[int]) -> tuple[list[int], int]:
+    """The blocks whose moving would free such segments, and the gaps in those.
+
+    A private pool keeps its segments, and a CUDA graph may have their addresses built in. A segment with no block in
+    use is one that emptying the cache could not return, so moving tensors will not either.
+    """
     found, gaps = [], 0
-    for segment in torch.cuda.memory_snapshot():
+    for segment in filterfalse(caches.is_private, segments):
         used = [block["address"] for block in segment["blocks"] if block["state"] != "inactive"]
         gap = segment["total_size"] - segment["active_size"]
-        if gap > _GAP_SHARE * segment["total_size"] and all(address in movable for address in used):
-            found += [movable[address] for address in used]
+        if used and gap > _GAP_SHARE * segment["total_size"] and all(address in movable for address in used):
+            found += used
             gaps += gap
-    return found if gaps > tolerated else []
+    return found, gaps
 
 
 def close_gaps(tensors: Sequence[torch.Tensor], device: torch.device, ceiling: int) -> None:
     """Repack the tensors that alone keep half-empty CUDA segments reserved. The cache must be empty, and ends so."""
     if device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":
         return
-    stranded = _stranded([tensor for tensor in tensors if tensor.device == device and tensor.numel()], device)
+    stranded = _stranded([t for t in tensors if t.device == device and t.numel() and pytorch.is_ordinary(t)], device)
     total = sum(_rounded(tensor.nbytes) for tensor in stranded)
     if not stranded:
         return

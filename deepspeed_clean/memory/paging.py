@@ -4,6 +4,7 @@ A copy from a GPU into new memory spends nine tenths of its time on page faults.
 the copy, by several threads and on huge pages where the kernel has them.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -14,7 +15,7 @@ from itertools import pairwise
 
 import torch
 
-from . import room
+from ..ranks import hosts
 
 _HUGE_PAGE = 2 * 2**20
 _PIECE = 4 * _HUGE_PAGE
@@ -25,18 +26,24 @@ _MADV_POPULATE_WRITE = 23  # Since Linux 5.14. An older kernel refuses it, and t
 
 def paged_in(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     """Yield each of these new host tensors when its pages exist. Later ones are taken and prepared meanwhile."""
-    threads = min(len(os.sched_getaffinity(0)) // room.ranks_on_host(), _MOST_THREADS)
+    threads = min(len(os.sched_getaffinity(0)) // hosts.ranks_here(), _MOST_THREADS)
     queue: deque[tuple[torch.Tensor, list[Future[None]]]] = deque()
     waiting = 0
     with ThreadPoolExecutor(max(threads, 1)) as pool:
         for tensor in tensors:
-            queue.append((tensor, [pool.submit(_populate, tensor, *piece) for piece in _pieces(tensor)]))
+            queue.append((tensor, _submit(pool, tensor)))
             waiting += tensor.nbytes
             while waiting > _AHEAD:
                 waiting -= queue[0][0].nbytes
                 yield _when_ready(*queue.popleft())
         while queue:
             yield _when_ready(*queue.popleft())
+
+
+def _submit(pool: ThreadPoolExecutor, tensor: torch.Tensor) -> list[Future[None]]:
+    with contextlib.suppress(RuntimeError):  # In an `atexit` handler no pool takes work. The copy takes the faults.
+        return [pool.submit(_populate, tensor, *piece) for piece in _pieces(tensor)]
+    return []
 
 
 def _when_ready(tensor: torch.Tensor, pieces: list[Future[None]]) -> torch.Tensor:

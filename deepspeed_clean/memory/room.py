@@ -1,6 +1,7 @@
 """How much more memory this process can take."""
 
-import os
+import contextlib
+import re
 import resource
 import sys
 from collections.abc import Iterator
@@ -8,36 +9,82 @@ from pathlib import Path
 
 import psutil
 import torch
-import torch.distributed as dist
+
+from ..ranks import hosts
 
 # Running out of host memory kills the process, and the weights with it, so the last part is never planned for.
 _USABLE_SHARE = 0.95
 
-# For each cgroup version: its folder, and the names of its limit, its usage and the page cache within that usage.
-_CGROUP_V2 = ("", "memory.max", "memory.current", ("inactive_file", "active_file"))
-_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
+# For each cgroup version: its folder, and the names of its limits, its usage and the page cache within that usage.
+# Above `memory.high` the kernel all but stops a process that has no swap.
+_CGROUP_V2 = ("", ("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file"))
+_CGROUP_V1 = (
+    "memory",
+    ("memory.limit_in_bytes",),
+    "memory.usage_in_bytes",
+    ("total_inactive_file", "total_active_file"),
+)
+_NODE_ROOM = re.compile(r"(?:MemFree|Active\(file\)|Inactive\(file\)|SReclaimable): +(\d+) kB")
+
+_PROC, _SYS = Path("/proc"), Path("/sys")
 
 
-def on_host() -> int:
-    """Host bytes that all ranks on this machine can still take between them."""
-    return int(_USABLE_SHARE * min([psutil.virtual_memory().available, *cgroup_rooms()]))
+def host_limits(process: int | str = "self") -> dict[str, int]:
+    """The bytes left under each limit on a process's host memory. Processes that share a limit get the same name."""
+    found = {"host memory": psutil.virtual_memory().available}
+    found.update(cgroup_rooms(_PROC / str(process), _SYS))
+    found.update(numa_rooms(_PROC / str(process), _SYS))
+    return {name: int(_USABLE_SHARE * room) for name, room in found.items()}
 
 
-def cgroup_rooms(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
-    """The room under each limit on this process's cgroup and its ancestors. Page cache counts as room."""
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+def ranks_under(limit: str) -> int:
+    """How many ranks on this machine, with this one, share one of its limits."""
+    return min(1 + sum(limit in host_limits(process) for process in hosts.other_ranks()), hosts.world_size())
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):  # The kernel lacks it, it is hidden from here, or the process has ended.
+        return path.read_text()
+    return ""
+
+
+def cgroup_rooms(process: Path, system: Path) -> Iterator[tuple[str, int]]:
+    """The room under the limit of a process's cgroup, and of each ancestor. Page cache counts as room."""
+    for line in _read(process / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        folder, limit_name, usage_name, cache_names = _CGROUP_V1 if controllers else _CGROUP_V2
+        folder, limit_names, usage_name, cache_names = _CGROUP_V1 if controllers else _CGROUP_V2
         own = Path(path.lstrip("/"))
-        for group in (mount / folder / level for level in (own, *own.parents)):
-            try:
-                limit, usage = (int((group / name).read_text()) for name in (limit_name, usage_name))
-                stats = dict(entry.split() for entry in (group / "memory.stat").read_text().splitlines())
-            except (OSError, ValueError):  # This level is not visible from here, or its limit is "max".
-                continue
-            yield max(limit - usage + sum(int(stats.get(name, 0)) for name in cache_names), 0)
+        for group in (system / "fs/cgroup" / folder / level for level in (own, *own.parents)):
+            limits = [int(text) for name in limit_names if (text := _read(group / name).strip()).isdigit()]
+            if limits and (usage := _read(group / usage_name)):
+                stats = dict(entry.split() for entry in _read(group / "memory.stat").splitlines())
+                cache = sum(int(stats.get(name, 0)) for name in cache_names)
+                # Each container sees its own cgroup as the root, so the path would not tell two apart.
+                yield f"host memory in cgroup {group.stat().st_ino}", max(min(limits) - int(usage) + cache, 0)
+
+
+def numa_rooms(process: Path, system: Path) -> Iterator[tuple[str, int]]:
+    """The room on the NUMA nodes to which a cpuset or `numactl --membind` confines a process, if either does."""
+    folder = system / "devices/system/node"
+    if len(every := _numbers(_read(folder / "has_memory"))) < 2:
+        return
+    allowed = re.search(r"Mems_allowed_list:\s*(\S+)", _read(process / "status"))
+    nodes = every & _numbers(allowed[1]) if allowed else every
+    # The first mapping is the program's own, and shows the process's policy. Reading all would walk every page.
+    with contextlib.suppress(OSError), open(process / "numa_maps") as mappings:
+        if bound := re.match(r"\S+ bind\S*:(\S+)", mappings.readline()):
+            nodes = nodes & _numbers(bound[1]) or nodes
+    if nodes != every:
+        kib = (int(size) for node in nodes for size in _NODE_ROOM.findall(_read(folder / f"node{node}/meminfo")))
+        yield f"host memory on NUMA node(s) {sorted(nodes)}", 1024 * sum(kib)
+
+
+def _numbers(ranges: str) -> set[int]:
+    """From the kernel's notation, such as `0-1,4`."""
+    found = re.findall(r"(\d+)(?:-(\d+))?", ranges)
+    return {number for first, last in found for number in range(int(first), int(last or first) + 1)}
 
 
 def in_address_space() -> int:
@@ -46,19 +93,9 @@ def in_address_space() -> int:
     return sys.maxsize if limit == resource.RLIM_INFINITY else max(limit - psutil.Process().memory_info().vms, 0)
 
 
-def ranks_on_host() -> int:
-    """How many ranks share this machine, as the launcher tells it; without one, as many as could."""
-    for name in ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
-        if os.environ.get(name, "").isdigit():
-            return max(int(os.environ[name]), 1)
-    ranks = dist.get_world_size() if dist.is_initialized() else 1
-    gpus = torch.cuda.device_count()
-    return min(ranks, gpus) if gpus > 1 else ranks
-
-
 def for_this_rank() -> int:
     """Host bytes that this rank can take if every rank on the machine takes as much."""
-    return min(on_host() // ranks_on_host(), in_address_space())
+    return min(min(host_limits().values()) // hosts.ranks_here(), in_address_space())
 
 
 def on_device(device: torch.device) -> int:

@@ -121,15 +121,14 @@ def verdict_of(findings: Sequence[Finding]) -> Verdict:
     return findings[0].verdict if findings else "steady"
 
 
-def merged(own: WatchReport, each_ranks: Sequence[WatchReport]) -> WatchReport:
-    """What every rank has found, with this rank's steps and timeline."""
+def merged(each_ranks: Sequence[WatchReport]) -> WatchReport:
+    """What every rank has found, with the first one's steps and no timeline."""
     findings = sorted((each for report in each_ranks for each in report.findings), key=lambda each: -each.nbytes)
     return WatchReport(
         verdict=verdict_of(findings),
-        steps=own.steps,
+        steps=each_ranks[0].steps,
         ranks=tuple(report.ranks[0] for report in each_ranks),
         findings=tuple(findings),
         actions=tuple(action for report in each_ranks for action in report.actions),
         notes=tuple(f"Rank {report.ranks[0]}: {note}" for report in each_ranks for note in report.notes),
-        timeline=own.timeline,
     )

@@ -36,8 +36,9 @@ class Accounts:
         if self._alive():
             gc.collect()
 
-    def explain_survivors(self) -> None:
-        self.survivors = survivors.explain(self._alive())
+    def explain_survivors(self, *, after_failure: bool) -> None:
+        """After a failed step much survives, and the caller is better served by a quick error than by a search."""
+        self.survivors = survivors.explain(self._alive(), search_heap=not after_failure)
 
     def kept_and_freed(self) -> tuple[int, int]:
         """The bytes of the weights, and how many fewer the engine and model hold than before."""

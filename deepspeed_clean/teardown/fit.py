@@ -1,8 +1,9 @@
 """Whether the weights will fit where they are going."""
 
 import socket
-from collections.abc import Iterable, Mapping
-from typing import TypedDict
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, TypedDict
 
 import torch
 from torch import nn
@@ -12,62 +13,71 @@ from .._compat.accelerator import HOST
 from .._compat.spread import Spread
 from ..memory import room
 from ..memory.inventory import Inventory, total_bytes
+from ..ranks import hosts
 from ..reports import format_bytes
 from .target import Target
+
+Side = Literal["host", "device"]
+Sizes = dict[Side, int]
+Sources = Mapping[nn.Parameter, Spread]
 
 
 class Demand(TypedDict):
     """One rank's needs, in bytes."""
 
-    place: str
-    needed: int
-    freed: int  # What teardown frees in that place before it needs anything.
-    room: int  # What this process alone may take.
-    host: str | None  # The machine whose memory the ranks share; None for a device.
-    host_room: int
-    ranks_on_host: int
+    needed: Sizes
+    freed: Sizes  # What teardown frees before it needs anything.
+    room: Sizes  # What this process alone may take.
+    machine: str
+    hostname: str
+    limits: dict[str, tuple[int, int]]  # For each limit on host memory, the room, and the ranks that share it.
 
 
-def is_16_bit(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in (torch.float16, torch.bfloat16)
+def _side(device: torch.device | None) -> Side:
+    return "host" if device in (None, HOST) else "device"
 
 
-def needed_bytes(
-    tensors: Iterable[torch.Tensor], sources: Mapping[nn.Parameter, Spread], destination: torch.device, master: bool
-) -> int:
-    """The size of the weights that are not yet whole, of the right dtype and at the destination."""
-    total = 0
+def for_whole_weights(
+    target: Target, tensors: Iterable[torch.Tensor], sources: Sources, destination: torch.device, master: bool
+) -> Sizes:
+    """The size of those of the tensors that are not yet whole, of the right dtype and at the destination."""
+    needed: Sizes = {"host": 0, "device": 0}
     for tensor in tensors:
         source = sources.get(tensor) if isinstance(tensor, nn.Parameter) else None
         now = source or tensor
-        itemsize = 4 if master and is_16_bit(tensor) else now.dtype.itemsize
+        itemsize = 4 if master and target.can_widen(tensor) else now.dtype.itemsize
         if (source and source.ranks > 1) or now.device != destination or now.dtype.itemsize != itemsize:
-            total += now.shape.numel() * itemsize
-    return total
+            needed[_side(destination)] += now.shape.numel() * itemsize
+    return needed
 
 
-def demand(
-    target: Target,
-    sources: Mapping[nn.Parameter, Spread],
-    destination: torch.device | None,
-    master: bool,
-    inventory: Inventory,
-) -> Demand:
-    on_host = destination in (None, HOST)
-    tensors = [*target.params, *target.buffers]
-    needed = 0 if destination is None else needed_bytes(tensors, sources, destination, master)
+def for_wider_shards(target: Target, sources: Sources) -> Sizes:
+    """What `master=True` adds to a model that stays sharded. A master in memory becomes the shard as it lies."""
+    needed: Sizes = {"host": 0, "device": 0}
+    for tensor in filter(target.can_widen, (*target.params, *target.buffers)):
+        source = sources.get(tensor) if isinstance(tensor, nn.Parameter) else None
+        if source is None:
+            needed[_side(tensor.device)] += 4 * tensor.numel()
+        elif source.dtype != torch.float32:
+            needed[_side(source.device)] += 4 * source.part_numel
+    return needed
+
+
+def demand(needed: Sizes, freed: Sizes | None = None, *, outsiders: bool = False) -> Demand:
+    """With `outsiders`, the ranks on this machine that send no demand are counted, wherever that could matter."""
+    limits = room.host_limits() if needed["host"] else {}
+    most = needed["host"] * hosts.world_size() if outsiders else 0
     return Demand(
-        place="host" if on_host else str(destination),
         needed=needed,
-        freed=_freed_bytes(target, sources, on_host, inventory) if needed else 0,
-        room=room.in_address_space() if on_host else room.on_device(accelerator.device()),
-        host=socket.gethostname() if on_host else None,
-        host_room=room.on_host() if on_host and needed else 0,
-        ranks_on_host=room.ranks_on_host(),
+        freed=freed or {"host": 0, "device": 0},
+        room={"host": room.in_address_space(), "device": room.on_device(accelerator.device())},
+        machine=hosts.identity(),
+        hostname=socket.gethostname(),
+        limits={name: (left, room.ranks_under(name) if most > left else 1) for name, left in limits.items()},
     )
 
 
-def _freed_bytes(target: Target, sources: Mapping[nn.Parameter, Spread], on_host: bool, inventory: Inventory) -> int:
+def freed_first(target: Target, sources: Sources, inventory: Inventory) -> Sizes:
     kept = [
         *(partitions.shard(param) if partitions.is_partitioned(param) else param for param in target.params),
         *(source.read() for source in sources.values() if source.device is not None),
@@ -75,26 +85,31 @@ def _freed_bytes(target: Target, sources: Mapping[nn.Parameter, Spread], on_host
         *target.buffers,
     ]
     freed = inventory.alive(kept)
-    if not on_host:
-        return sum(entry.nbytes for entry in freed if entry.place == "device")
     # Other pageable buffers may never have been touched, and then freeing them gains nothing.
     state = [tensor for facts in target.engines for _, _, tensor in roles.optimizer_state(facts.engine)]
     pageable = total_bytes(tensor for tensor in state if tensor.device == HOST and not accelerator.is_pinned(tensor))
-    return pageable + sum(entry.nbytes for entry in freed if entry.place == "pinned")
+    return {
+        "host": pageable + sum(entry.nbytes for entry in freed if entry.place == "pinned"),
+        "device": sum(entry.nbytes for entry in freed if entry.place == "device"),
+    }
 
 
-def shortage(demands: list[Demand], *, every_rank: bool) -> str | None:
-    """What does not fit, or None. With `every_rank`, a host's ranks that sent no demand are taken to need as much."""
+def shortage(demands: Iterable[Demand], pick: Callable[[Iterable[int]], int] = min) -> str | None:
+    """What does not fit, or None. `pick` chooses among the ranks' readings of one limit."""
+    sharing: dict[tuple[str, str], list[Demand]] = defaultdict(list)
     for each in demands:
-        if each["needed"] > each["room"] + each["freed"]:
-            return _describe(each["needed"], f"{each['place']} memory", each["room"] + each["freed"])
-    for host in sorted({each["host"] for each in demands if each["host"] and each["needed"]}):
-        here = [each for each in demands if each["host"] == host and each["needed"]]
-        ranks = here[0]["ranks_on_host"] if every_rank and len(demands) == 1 else len(here)
-        needed = sum(each["needed"] for each in here) * ranks // len(here)
-        available = min(each["host_room"] for each in here) + sum(each["freed"] for each in here) * ranks // len(here)
-        if needed > available:
-            return _describe(needed, f"host memory for {ranks} rank(s) on {host}", available)
+        for side, needed in each["needed"].items():
+            if needed > (available := each["room"][side] + each["freed"][side]):
+                return _describe(needed, f"{side} memory", available)
+        for name in each["limits"]:
+            sharing[each["machine"], name].append(each)
+    for (_, name), here in sharing.items():
+        ranks = max(len(here), *(each["limits"][name][1] for each in here))
+        needed, freed = sum(each["needed"]["host"] for each in here), sum(each["freed"]["host"] for each in here)
+        # A rank outside the meeting is taken to need and free as much. What it frees helps only itself.
+        needed += max(needed - freed, 0) * (ranks - len(here)) // len(here)
+        if needed > (available := pick(each["limits"][name][0] for each in here) + freed):
+            return _describe(needed, f"{name} for {ranks} rank(s) on {here[0]['hostname']}", available)
     return None
 
 

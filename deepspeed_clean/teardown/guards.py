@@ -23,9 +23,10 @@ class _Guard:
     def attach(self, module: nn.Module) -> None:
         detach(module)
         vars(module)[_COPY] = self.refuse
-        module.register_state_dict_pre_hook(self)
-        module.register_load_state_dict_pre_hook(self)
-        module.register_forward_pre_hook(self, prepend=True)
+        # Through the base class: a TorchScript module refuses these methods, though it runs such hooks.
+        nn.Module.register_state_dict_pre_hook(module, self)
+        pytorch.hook_load_state_dict(module, self)
+        nn.Module.register_forward_pre_hook(module, self, prepend=True)
 
 
 class _Discarded(_Guard):

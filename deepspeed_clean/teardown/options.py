@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Literal, get_args
 
 from ..errors import OptionError
-from ..meeting import seconds_in
+from ..ranks.deadlines import seconds_in
 
 Weights = Literal["auto", "device", "cpu", "rank0", "sharded", "discard"]
 

@@ -9,18 +9,25 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._compat import accelerator, blocks, features, masters, parallel, partitions, pytorch
+from .._compat import accelerator, blocks, features, masters, parallel, parameters, partitions
 from .._compat.accelerator import HOST
 from .._compat.spread import Spread
-from ..errors import DeepSpeedCleanWarning, DoesNotFitError, NoWeightsError, OptionError, RankError
-from ..meeting import Meeting
+from ..errors import DeepSpeedCleanWarning, DoesNotFitError, NoWeightsError, RankError
 from ..memory.inventory import Inventory
+from ..ranks import claims, collectives, hosts
+from ..ranks.meeting import Meeting
+from ..ranks.streams import Synchronization
 from ..reports import Placement
-from . import fit, guards, pending
+from . import agreement, fit, guards, pending
 from .options import Options
 from .target import Target
 
 _ALONE = " to gather weights; weights='sharded' needs no other rank"
+_RECOVER = "Call it with weights='sharded' on every rank, and then deepspeed_clean.release(model)."
+_STUCK = (
+    "The GPU is blocked by a collective that another rank never joined, so cached memory was not returned. "
+    "deepspeed_clean.release(model) returns it once that collective has ended."
+)
 
 
 @dataclass
@@ -34,58 +41,118 @@ class Plan:
     editors: dict[int, int | None]  # By parameter id, the rank whose edits count; None in a read-only block.
     meeting: Meeting
     notes: list[str]
+    is_stuck: bool  # A collective blocks this rank's GPU, so nothing may wait for the GPU.
+    private: bool  # The model's process groups are out of step or broken, so a gather needs one of its own.
 
 
 def check(target: Target, options: Options, inventory: Inventory) -> Plan:
     """Needs every rank to gather weights, to close a block with a `modifier_rank`, or to finish a checkpoint."""
+    device = Synchronization()
     partitioned = target.partitioned
     placement = _placement(target, options)
     found_masters = _masters(target) if options.master else {}
     open_blocks = blocks.open_on(partitioned)
     editors = {key: rank for block in open_blocks for key, rank in blocks.modifiers(block).items()}
     edited = [param for param in partitioned if editors.get(id(param)) is not None and partitions.is_gathered(param)]
-    sources = {param: partitions.spread(param) for param in partitioned} | found_masters
+    shards = {param: partitions.spread(param) for param in partitioned}
+    sources = shards | found_masters
     moved = {param: sources[param] for param in edited} if placement in ("sharded", "discard") else sources
 
-    groups = list({id(s.group): s.group for s in moved.values() if s.group is not None and s.ranks > 1}.values())
+    groups = _groups_of(moved)
     writers = [rank for facts in target.engines for rank in features.checkpoint_ranks(facts.engine)]
-    meeting = Meeting([*_ranks_in(groups), *writers], options.timeout, "this teardown", _ALONE)
+    needed = [*_ranks_in([*groups, *partitions.replica_groups(moved)]), *writers]
+    sharers = [] if guards.is_discarded(target.model) else _ranks_with_other_parts(target, shards)
+    can_go_alone = placement == "discard" and len(set(needed)) < 2
+    meeting = Meeting(sharers if can_go_alone else needed, options.timeout, "this teardown", _ALONE)
     destination = _destination(placement, meeting.rank)
     stays = placement == "device" and options.weights != "device" and _is_plain(target)
-    layout = [
-        (partitions.number_of(param), source.shape, source.dtype, source.ranks, editors.get(id(param)))
-        for param, source in moved.items()
-        if source.ranks > 1
-    ]
-    messages = meeting.exchange(
-        "start",
-        {
-            "call": f"weights={options.weights!r}, master={options.master}",
-            "layout": zlib.crc32(repr(layout).encode()),
-            "issued": {
-                str(_ranks_in([group])) + group.group_name: pytorch.collectives_issued(group) for group in groups
-            },
-            "refusal": _refusal(target, placement, edited, meeting),
-            "demand": fit.demand(target, sources, None if stays else destination, options.master, inventory),
-        },
+    layout = [(partitions.number_of(p), s.shape, s.dtype, s.ranks, editors.get(id(p))) for p, s in moved.items()]
+    request = agreement.Request(
+        call=f"weights={options.weights!r}, master={options.master}",
+        model=_checksum([(partitions.number_of(param), shard.shape) for param, shard in shards.items()]),
+        engine=max((facts.birth for facts in target.engines), default=0),
+        layout=_checksum([entry for entry in layout if entry[3] > 1]),
+        can_go_alone=can_go_alone,
+        fallback=None,
+        has_engine=target.has_whole_engine,
+        refusal=_refusal(target, placement, found_masters, edited, meeting),
+        demand=_demand(target, sources, placement, None if stays else destination, options.master, inventory),
     )
-    _check_agreement(messages)
+    if options.weights == "auto" and partitioned:
+        request["fallback"] = _demand(target, sources, "sharded", None, options.master, inventory)
+    with meeting.attempt("start the teardown"):
+        if placement != "discard" and not set(sharers) <= set(meeting.ranks):
+            claims.make(request["model"], request["call"])
+        verdict = agreement.reach(meeting, request, groups, device)
+        notes = _notes(target, placement, options, found_masters)
+        if verdict.shortage:
+            placement, destination = _without_room(verdict, options, notes), None
+        if can_go_alone:
+            meeting = Meeting((), options.timeout, "this teardown")
+        is_stuck = not device.ends_within(min(options.timeout, agreement.LONGEST_QUEUE) if meeting.is_alone else 0)
+        needs_gpu = options.master or bool(edited) or options.weights == "device"
+        copies_live_weights = target.has_whole_engine and destination == HOST
+        if (
+            verdict.is_out_of_step
+            or (is_stuck and copies_live_weights)
+            or ((is_stuck or verdict.is_stuck) and needs_gpu)
+        ):
+            raise RankError(
+                "The ranks are out of step: some started a collective that others did not. Nothing was changed. "
+                + _RECOVER
+            )
+    notes += [_STUCK] * is_stuck
+    return Plan(
+        placement=placement,
+        destination=destination,
+        stays=stays,
+        master=options.master,
+        masters=found_masters,
+        blocks=open_blocks,
+        editors=editors,
+        meeting=meeting,
+        notes=notes,
+        is_stuck=is_stuck,
+        private=verdict.needs_private_group,
+    )
 
-    notes = _notes(target, placement, options, found_masters)
-    shortage = fit.shortage([message["demand"] for message in messages.values()], every_rank=placement != "rank0")
-    if shortage and options.weights == "auto" and partitioned:
-        placement, destination = "sharded", None
+
+def _checksum(entries: list[Any]) -> str:
+    return str(zlib.crc32(repr(entries).encode())) if entries else ""
+
+
+def _without_room(verdict: agreement.Verdict, options: Options, notes: list[str]) -> Placement:
+    shortage = verdict.shortage
+    if verdict.shards_fit:
         notes.append(
             f"The weights stay sharded, because {shortage}. Give the model to a new ZeRO-3 engine, or call "
             "deepspeed_clean.release(model, weights='rank0') or weights='device' on every rank."
         )
-        warnings.warn(notes[-1], DeepSpeedCleanWarning, stacklevel=4)
-    elif shortage:
-        raise DoesNotFitError(
-            f"weights={options.weights!r} does not fit: {shortage}. Nothing was changed. "
-            "Free some memory, or pass another mode; weights='sharded' needs none."
-        )
-    return Plan(placement, destination, stays, options.master, found_masters, open_blocks, editors, meeting, notes)
+        warnings.warn(notes[-1], DeepSpeedCleanWarning, stacklevel=10)
+        return "sharded"
+    raise DoesNotFitError(
+        f"weights={options.weights!r} does not fit: {shortage}. Nothing was changed. "
+        "Free some memory, or pass another mode; weights='sharded' without master=True needs none."
+    )
+
+
+def _demand(
+    target: Target,
+    sources: dict[nn.Parameter, Spread],
+    placement: Placement,
+    destination: torch.device | None,
+    master: bool,
+    inventory: Inventory,
+) -> fit.Demand:
+    needed: fit.Sizes = {"host": 0, "device": 0}
+    if destination is not None:
+        needed = fit.for_whole_weights(target, [*target.params, *target.buffers], sources, destination, master)
+    elif placement == "sharded" and master:
+        needed = fit.for_wider_shards(target, sources)
+    if master:  # Masters on NVMe are read before their files go.
+        needed["host"] += sum(4 * source.part_numel for source in sources.values() if source.device is None)
+    freed = fit.freed_first(target, sources, inventory) if any(needed.values()) else None
+    return fit.demand(needed, freed, outsiders=placement != "rank0")
 
 
 def _placement(target: Target, options: Options) -> Placement:
@@ -117,14 +184,27 @@ def _masters(target: Target) -> dict[nn.Parameter, Spread]:
     return {param: master for param in target.params if (master := pending.master_of(param) or found.get(param))}
 
 
+def _groups_of(sources: dict[nn.Parameter, Spread]) -> list[dist.ProcessGroup]:
+    return [group for group in dict.fromkeys(s.group for s in sources.values()) if group and group.size() > 1]
+
+
 def _ranks_in(groups: list[dist.ProcessGroup]) -> list[int]:
-    try:
-        return sorted({rank for group in groups for rank in dist.get_process_group_ranks(group)})
-    except (KeyError, ValueError):
+    found = [collectives.members(group) for group in groups]
+    if None in found:
         raise RankError(
             "The weights are divided among ranks whose process group has been destroyed. Nothing was changed. "
-            "Tear the engine down before destroy_process_group(), or pass weights='sharded' or 'discard'."
-        ) from None
+            "Call init_process_group() again on every rank and repeat this call, or pass weights='sharded' or "
+            "'discard'."
+        )
+    return [rank for ranks in found for rank in ranks or ()]
+
+
+def _ranks_with_other_parts(target: Target, shards: dict[nn.Parameter, Spread]) -> list[int]:
+    """The ranks whose part of the model is useless without this rank's."""
+    if hosts.world_size() > 1 and _splits(target):
+        return list(range(hosts.world_size()))
+    groups = [*_groups_of(shards), *partitions.replica_groups(shards)]
+    return [rank for group in groups for rank in collectives.members(group) or ()]
 
 
 def _splits(target: Target) -> str:
@@ -132,36 +212,34 @@ def _splits(target: Target) -> str:
     return " and ".join(dict.fromkeys(kinds))
 
 
-def _refusal(target: Target, placement: Placement, edited: list[nn.Parameter], meeting: Meeting) -> str | None:
+def _refusal(
+    target: Target,
+    placement: Placement,
+    found_masters: dict[nn.Parameter, Spread],
+    edited: list[nn.Parameter],
+    meeting: Meeting,
+) -> tuple[str, str] | None:
     """A reason, known perhaps to this rank alone, why going on would lose weights."""
+    if placement != "discard" and (count := _emptied_by_hand(target, found_masters)):
+        return "NoWeightsError", (
+            f"On rank {meeting.rank}, {count} parameters have had their data, shard or master copy emptied by hand, "
+            "so teardown cannot hand back their weights. Nothing was changed. weights='discard' frees the rest."
+        )
+    reason = None
     if placement == "rank0" and (splits := _splits(target)):
-        return f"weights='rank0' would lose what {splits} parallelism keeps on other ranks. Pass weights='cpu'."
-    if placement == "rank0" and target.partitioned and 0 not in meeting.ranks:
-        return "weights='rank0' would lose these weights, of which rank 0 has no shard. Pass weights='cpu'."
-    if not all(map(partitions.has_its_shape, edited)):
-        return "A parameter changed its shape inside GatheredParameters, so it no longer fits its shards."
-    return None
+        reason = f"weights='rank0' would lose what {splits} parallelism keeps on other ranks. Pass weights='cpu'."
+    elif placement == "rank0" and target.partitioned and 0 not in meeting.ranks:
+        reason = "weights='rank0' would lose these weights, of which rank 0 has no shard. Pass weights='cpu'."
+    elif not all(map(partitions.has_its_shape, edited)):
+        reason = "A parameter changed its shape inside GatheredParameters, so it no longer fits its shards."
+    return reason and ("OptionError", f"{reason} Nothing was changed.")  # type: ignore[return-value]
 
 
-def _check_agreement(messages: dict[int, Any]) -> None:
-    calls = {message["call"]: rank for rank, message in reversed(messages.items())}
-    if len(calls) > 1:
-        listing = "; ".join(f"rank {rank}: {call}" for call, rank in sorted(calls.items(), key=lambda item: item[1]))
-        raise RankError(f"The ranks passed different options ({listing}). Nothing was changed.")
-    for message in messages.values():
-        if message["refusal"]:
-            raise OptionError(f"{message['refusal']} Nothing was changed.")
-    if len({message["layout"] for message in messages.values()}) > 1:
-        raise RankError(
-            "The ranks are releasing different models, or have different GatheredParameters blocks open. "
-            "Nothing was changed."
-        )
-    issued: dict[str, int | None] = {}
-    if any(issued.setdefault(g, n) != n for message in messages.values() for g, n in message["issued"].items()):
-        raise RankError(
-            "The ranks are out of step: some started a collective that others did not, so a gather would mix up "
-            "their data. Nothing was changed. weights='sharded' and 'discard' need no collective."
-        )
+def _emptied_by_hand(target: Target, found_masters: dict[nn.Parameter, Spread]) -> int:
+    emptied = {param for facts in target.engines for param in facts.emptied}
+    emptied.update(filter(parameters.has_lost_its_shard, target.params))
+    emptied.update(param for param, master in found_masters.items() if master.is_cut_short())
+    return len(emptied)
 
 
 def _notes(target: Target, placement: Placement, options: Options, found: dict[nn.Parameter, Spread]) -> list[str]:
@@ -170,6 +248,8 @@ def _notes(target: Target, placement: Placement, options: Options, found: dict[n
         notes.append(f"Under {splits} parallelism the model holds only this rank's part of the weights.")
     if target.shared_params:
         notes.append(f"{len(target.shared_params)} parameters were left to another engine that still uses them.")
-    if options.master and (count := sum(fit.is_16_bit(p) and p not in found for p in target.params)):
+    if options.master and (count := sum(target.can_widen(p) and p not in found for p in target.params)):
         notes.append(f"{count} parameters had no master copy, and were widened from 16 bits.")
+    if options.master and target.quantized_layers:
+        notes.append(f"{len(target.quantized_layers)} quantized layers keep their frozen weights as they are.")
     return notes

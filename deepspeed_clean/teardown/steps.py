@@ -1,6 +1,8 @@
-"""Phase three: the steps that take an engine apart. None is a collective, and each can be repeated."""
+"""Phase three: the steps that take an engine apart. Each can be repeated, and none depends on another rank."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -9,6 +11,7 @@ from .._compat import (
     coordinator,
     engines,
     features,
+    group_caches,
     module_stack,
     modules,
     nvme,
@@ -19,7 +22,9 @@ from .._compat import (
     sharing,
     workers,
 )
+from ..ranks import groups
 from . import guards, pending, tombstone
+from .preflight import Plan
 from .target import Target
 
 
@@ -47,23 +52,35 @@ def remove_hooks(target: Target) -> None:
             handle.remove()
         module_stack.remove_root(engines.offload_of(facts.engine))
     part_ids = target.part_ids
-    for module in (*target.modules, *target.shared_modules):
+    for module in target.modules:
+        modules.remove_engine_hooks(module, part_ids)
+    for module in target.shared_modules:
         modules.remove_unhandled_hooks(module, part_ids)
 
 
 def clean_modules(target: Target) -> None:
     leaves = {id(module) for facts in target.engines for module in facts.leaves}
     settings = {module: kept for facts in target.engines for module, kept in facts.user_settings.items()}
+    zero3 = any(facts.stage == 3 for facts in target.engines)
     for module in target.modules:
-        modules.strip(module, leaf=id(module) in leaves, keep=settings.get(module, {}))
+        modules.strip(module, zero3=zero3, leaf=id(module) in leaves, keep=settings.get(module, {}))
+
+
+def track_groups(target: Target) -> None:
+    """While the parameters and DeepSpeed's globals still say which they are."""
+    groups.track(group_caches.made_for(target.modules, [facts.layout["mpu"] for facts in target.engines]))
 
 
 def clean_parameters(target: Target, *, keep_gradients: bool) -> None:
     optional = {name for facts in target.engines for name in facts.optional_names}
+    flat = {param for facts in target.engines if facts.stage in (1, 2) for param in facts.trained}
+    users = {param: kept for facts in target.engines for param, kept in facts.user_attributes.items()}
     for param in target.params:
+        if param in users:
+            parameters.keep_for_user(param, users[param])
         if not keep_gradients:
             param.grad = None
-        parameters.strip_engine(param, optional)
+        parameters.strip_engine(param, optional, in_flat_buffer=param in flat)
 
 
 def leave_shared_layers(target: Target) -> None:
@@ -89,29 +106,35 @@ def empty_engines(target: Target) -> None:
 
 def guard_shards(target: Target) -> None:
     for module in target.modules:
-        guards.update_sharded(module)
+        if not guards.is_discarded(module):
+            guards.update_sharded(module)
 
 
-def remove_swap_files(target: Target, files: dict[nn.Parameter, Path]) -> None:
+def remove_swap_files(target: Target, files: Sequence[tuple[Callable[[], Any], Path]]) -> None:
     """Remove the optimizer's files, and those of the parameters that no longer keep their shards in one."""
-    unused = [
-        path for param, path in files.items() if not (partitions.is_partitioned(param) and nvme.is_on_disk(param))
-    ]
+
+    def is_on_disk(param: nn.Parameter | None) -> bool:
+        return param is not None and partitions.is_partitioned(param) and nvme.is_on_disk(param)
+
+    unused = [path for reference, path in files if not is_on_disk(reference())]
     if not target.shared_params:  # An engine on the same parameters has files of the same names.
         unused += [path for facts in target.engines for path in facts.swap_files]
     for path in unused:
         path.unlink(missing_ok=True)
 
 
-def release_groups(target: Target) -> None:
+def release_groups(target: Target, plan: Plan) -> None:
+    group_caches.forget_destroyed()
     for facts in target.engines:
         parallel.forget_layout(facts.layout, target.others)
-    if any(map(pending.is_marked, target.params)):  # Another try at gathering the weights will need the groups.
+    if any(map(pending.master_of, target.params)):  # Another try at gathering them will need the groups.
         return
     for module in target.modules:
-        parallel.disconnect(module)
+        parallel.disconnect(module, has_weights=not guards.is_discarded(module))
     if not _has_zero3_neighbour(target):
-        parallel.release_hpz_group()
+        parallel.forget_hpz_group_if_unused()
+    if not plan.is_stuck and not groups.destroy_unused(plan.meeting.timeout, cached_too=True):
+        plan.notes.append("Process groups stay until the next teardown, because not every rank came to destroy them.")
 
 
 def _has_zero3_neighbour(target: Target) -> bool:
@@ -135,3 +158,6 @@ def restore_process(target: Target) -> None:
     # With patch() on, the next engine that needs ZeRO-3's F.linear gets it back.
     if process.is_linear_replaced() and (census.REGISTER.is_kept or not process.has_waiting_shards()):
         process.restore_linear()
+
+
+AFTER_INTERRUPT = (remove_hooks, clean_modules, guard_shards)

@@ -54,6 +54,16 @@ def _refuse(tombstone: Any, use: str) -> NoReturn:
     )
 
 
+def _model_of(engine: Any) -> nn.Module:
+    if (model := vars(engine)[_EPITAPH].living_model()) is None:
+        raise DestroyedError(
+            "This engine was destroyed by a full teardown, and its model, with the trained weights, is gone: the "
+            "last reference to the model has since been dropped. A destroyed engine does not keep the model alive. "
+            "Keep the model itself, for example by returning it from the function that tears the engine down."
+        )
+    return model  # type: ignore[no-any-return]
+
+
 class _Tombstone:
     """The methods of a destroyed object. They go into a subclass of its class, so that `isinstance` still holds."""
 
@@ -61,19 +71,21 @@ class _Tombstone:
         if name == "destroy" or name.startswith("__"):
             return object.__getattribute__(self, name)
         epitaph = epitaph_of(self)
-        if name == "module" and epitaph is not None and (model := epitaph.living_model()) is not None:
-            return model
+        if name == "module" and epitaph is not None:
+            return _model_of(self)
         if name == "_modules":  # accelerate's `unwrap_model` looks here before it asks for `module`.
             return {}
         _refuse(self, repr(name))
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
+        if name == "module" and epitaph_of(self) is not None:  # Python asks here after any AttributeError.
+            return _model_of(self)
         _refuse(self, repr(name))
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         _refuse(self, repr(name))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         _refuse(self, "calling it")
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:

@@ -1,11 +1,15 @@
 """Putting the weights where the caller asked for them."""
 
+import contextlib
+from collections.abc import Callable
+
 import torch
 
-from .._compat import accelerator, parameters, partitions
+from .._compat import accelerator, parameters, partitions, pytorch, quantized
 from .._compat.accelerator import HOST
 from ..memory import packing, room
-from . import fit, guards, pending, progress, recover
+from ..ranks import streams
+from . import discard, pending, progress, recover
 from .preflight import Plan
 from .target import Target
 
@@ -14,29 +18,38 @@ def place(target: Target, plan: Plan, ceiling: int) -> None:
     """Needs the ranks of the plan's meeting. Device use stays under `ceiling` unless the result itself is larger."""
     if plan.placement == "sharded":
         _keep_shards(target, plan)
-        return
-    if plan.placement != "discard":
-        recover.make_whole(target, plan)
-    if plan.destination is None:
-        _discard(target)
+    elif plan.placement == "discard":
+        discard.discard(target, plan, discard.find_holders(target), ceiling)
+    elif plan.is_stuck and plan.placement == "device":
+        plan.notes.append("The weights still view DeepSpeed's flat buffer.")
     else:
-        _move(target, plan, plan.destination, ceiling)
+        with streams.beside_stuck_work() if plan.is_stuck else contextlib.nullcontext():
+            if plan.destination is None:
+                holders = discard.find_holders(target)
+                recover.make_whole(target, plan, holders.for_other_models)
+                discard.discard(target, plan, holders, ceiling)
+            else:
+                recover.make_whole(target, plan, ())
+                _move(target, plan, plan.destination, ceiling)
 
 
 def kept(target: Target) -> list[torch.Tensor]:
     """The tensors in which the target's weights are now."""
-    return [*(partitions.shard(p) if partitions.is_partitioned(p) else p for p in target.params), *target.buffers]
-
-
-def _is_borrowed(tensor: torch.Tensor) -> bool:
-    """Whether the tensor keeps more alive than itself, or keeps memory pinned."""
-    return tensor.untyped_storage().nbytes() > tensor.nbytes or accelerator.is_pinned(tensor)
+    own = (partitions.shard(param) if partitions.is_partitioned(param) else param for param in target.params)
+    side = (state[name] for layer in target.quantized_layers for state, name in quantized.side_slots(layer))
+    return [*own, *target.buffers, *side]
 
 
 def _move(target: Target, plan: Plan, destination: torch.device, ceiling: int) -> None:
-    tensors = [tensor for tensor in kept(target) if not tensor.is_meta]
-    elsewhere = [tensor for tensor in tensors if tensor.device != destination and not plan.stays]
-    views = [t for t in tensors if t.device == destination and pending.is_marked(t) and _is_borrowed(t)]
+    def is_elsewhere(tensor: torch.Tensor) -> bool:
+        return tensor.device != destination and not tensor.is_meta and not plan.stays
+
+    _own_buffers(target, lambda buffer: is_elsewhere(buffer) or (plan.master and target.can_widen(buffer)))
+    wrappers = [t for t in (*target.params, *target.buffers) if is_elsewhere(t) and not pytorch.is_ordinary(t)]
+    target.replace({tensor: pytorch.like(tensor, tensor.to(destination)) for tensor in wrappers})
+    tensors = [tensor for tensor in (*target.params, *target.buffers) if not tensor.is_meta]
+    elsewhere = list(filter(is_elsewhere, tensors))
+    views = [t for t in tensors if t.device == destination and pending.is_marked(t) and packing.is_borrowed(t)]
     if not packing.separate(views, destination, ceiling):
         plan.notes.append("There was no room to copy the weights out of DeepSpeed's flat buffer; they still view it.")
     if destination != HOST:
@@ -44,7 +57,9 @@ def _move(target: Target, plan: Plan, destination: torch.device, ceiling: int) -
     with progress.bar("Moving weights", sum(tensor.nbytes for tensor in elsewhere), plan.meeting.rank) as bar:
         packing.move(elsewhere, destination, bar.update)
     if plan.master:
-        _widen(tensors)
+        _widen(target, tensors)
+    for layer in target.quantized_layers:
+        quantized.follow_weight(layer)
     for param in target.params:
         if pending.is_marked(param) and param.dim() == 2:  # ZenFlow keeps matrices transposed.
             param.data = param.data.contiguous()
@@ -52,9 +67,14 @@ def _move(target: Target, plan: Plan, destination: torch.device, ceiling: int) -
         pending.clear(param)
 
 
-def _widen(tensors: list[torch.Tensor]) -> None:
+def _own_buffers(target: Target, will_change: Callable[[torch.Tensor], bool]) -> None:
+    """A buffer may be the caller's tensor. As in `Module.to`, the module gets another one to move or cast."""
+    target.replace({buffer: pytorch.like(buffer, buffer.detach()) for buffer in filter(will_change, target.buffers)})
+
+
+def _widen(target: Target, tensors: list[torch.Tensor]) -> None:
     """What has no master copy becomes fp32 too, or the model could not run."""
-    for tensor in filter(fit.is_16_bit, tensors):
+    for tensor in filter(target.can_widen, tensors):
         tensor.data = tensor.data.float()
 
 
@@ -64,25 +84,15 @@ def _keep_shards(target: Target, plan: Plan) -> None:
         partitions.cut_from_base(param)
     if plan.master:
         recover.update_masters(partitioned)
-        for param in filter(fit.is_16_bit, partitioned):
+        for param in filter(target.can_widen, partitioned):
             source = pending.master_of(param) or partitions.spread(param)
             partitions.replace_shard(param, source.read().float())
-        _widen(kept(target))
+        _own_buffers(target, target.can_widen)
+        _widen(target, [*target.params, *target.buffers])
     pinned = [shard for shard in map(partitions.shard, partitioned) if accelerator.is_pinned(shard)]
-    if sum(shard.nbytes for shard in pinned) <= room.for_this_rank():
-        packing.move(pinned, HOST)
-    else:
+    if pinned and sum(shard.nbytes for shard in pinned) > room.for_this_rank():
         plan.notes.append("There was no room to copy the shards out of pinned memory.")
+    elif not plan.is_stuck:  # Otherwise a copy from the GPU may still be on its way there.
+        packing.move(pinned, HOST)
     for param in target.params:
         pending.clear(param)
-
-
-def _discard(target: Target) -> None:
-    for module in target.modules:
-        guards.forbid_discarded(module)
-    for param in target.params:
-        parameters.strip_shard(param)
-        pending.clear(param)
-    for tensor in (*target.params, *target.buffers):
-        if not tensor.is_meta:
-            tensor.data = tensor.data.new_empty(0, device=HOST)

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 from .._compat import blocks, census, engines, module_stack, partitions, pytorch, stepping
-from ..meeting import Meeting
 from ..memory import owners
+from ..ranks.meeting import Meeting
 from ..reports import Phase
 from .causes import Cause, Kind
 
@@ -83,7 +83,7 @@ class Gathered:
         ready = [key for key, param in left.items() if param not in busy and partitions.matches_its_shard(param)]
         meeting = Meeting(_ranks_of(params), _SECONDS, "watch(remedy=True)", channel="watch/")
         point = f"forward {self._forwards} after step {stepping.updates(engine)}"
-        agreed = set(ready).intersection(*meeting.exchange(point, ready).values())
+        agreed = set(meeting.agree(point, ready, lambda each: list(set(ready).intersection(*each.values()))))
         for number in agreed:
             partitions.repartition(left[number], write=False)
         self.refused = left.keys() - agreed

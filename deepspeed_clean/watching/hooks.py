@@ -44,7 +44,7 @@ def _leave(listeners: list[Listener], listener: Listener) -> None:
         _wrappers.close()
 
 
-def _call(method: stepping.Method, original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+def _call(method: stepping.Method, original: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any) -> Any:
     listeners = None if torch.compiler.is_compiling() else vars(engine).get(_LISTENERS)
     if not listeners or not isinstance(engine, method.only_for):
         return original(engine, *args, **kwargs)
@@ -61,7 +61,9 @@ def _call(method: stepping.Method, original: Callable[..., Any], engine: Any, *a
     return result
 
 
-def _destroy(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-    for listener in list(vars(engine).get(_LISTENERS, ())):
+def _destroy(original: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+    listeners = list(vars(engine).get(_LISTENERS, ()))
+    result = original(engine, *args, **kwargs)  # If it refuses, the engine runs on, and so does its watch.
+    for listener in listeners:
         listener.stop()
-    return original(engine, *args, **kwargs)
+    return result

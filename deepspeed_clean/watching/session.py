@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from .._compat import engines, stepping
 from ..errors import DeepSpeedCleanWarning
-from ..meeting import DEFAULT_TIMEOUT, Meeting, seconds_in
+from ..ranks.deadlines import DEFAULT_TIMEOUT, seconds_in
+from ..ranks.meeting import Meeting
 from ..reports import Phase, WatchReport
 from ..reports.watch import merged
 from . import hooks
@@ -53,8 +54,8 @@ class Watch:
         if not (merge_ranks and dist.is_initialized()):
             return own
         meeting = Meeting(range(dist.get_world_size()), seconds, "report(merge_ranks=True)")
-        messages = meeting.exchange("watch report", own.model_dump(exclude={"timeline"}))
-        return merged(own, [WatchReport(**message) for message in messages.values()])
+        total = meeting.agree("watch report", own.model_dump(exclude={"timeline"}), _merge)
+        return WatchReport(**total).model_copy(update={"steps": own.steps, "timeline": own.timeline})
 
     def _before(self, engine: Any, method: stepping.Method, inputs: Any) -> None:
         if method.phase == "forward":
@@ -66,7 +67,7 @@ class Watch:
         if method.ends_phase:
             self._harmlessly(self._end_phase, engine, method.phase, result)
             if self._diagnosis.causes and not self._has_warned:
-                self._warn()
+                self._harmlessly(self._warn)
 
     def _end_phase(self, engine: Any, phase: Phase, result: Any) -> None:
         diagnosis, is_forward = self._diagnosis, phase == "forward"
@@ -91,7 +92,10 @@ class Watch:
             self._has_warned = True
             if findings := [each for each in self._diagnosis.findings() if each.verdict != "page-cache"]:
                 message = f"Memory is growing, as of step {self._diagnosis.steps}.\n{findings[0]}"
-                warnings.warn(message, DeepSpeedCleanWarning, stacklevel=5)
+                try:
+                    warnings.warn(message, DeepSpeedCleanWarning, stacklevel=6)
+                except DeepSpeedCleanWarning:  # Warnings are set to raise, which would strand the other ranks.
+                    _log.warning("%s", message)
 
     def _stop(self, conclude: bool) -> None:
         if self._is_stopped:
@@ -100,7 +104,7 @@ class Watch:
         self._undo.close()
         self._harmlessly(lambda: self._diagnosis.end(conclude=conclude))
         if self._on_stop is not None:
-            self._on_stop(self)
+            self._harmlessly(self._on_stop, self)
 
     def _harmlessly(self, action: Callable[..., None], *args: Any) -> None:
         """A fault in the watch must not end the training, or leave the other ranks waiting for this one."""
@@ -110,6 +114,10 @@ class Watch:
             _log.exception("watch() failed and has stopped. Training goes on.")
             self._diagnosis.notes[f"The watch failed at step {self._diagnosis.steps}: {error!r}"] = None
             self._stop(False)
+
+
+def _merge(messages: dict[int, Any]) -> dict[str, Any]:
+    return merged([WatchReport(**message) for message in messages.values()]).model_dump()
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

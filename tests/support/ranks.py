@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import json
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -18,13 +19,15 @@ import torch
 import torch.distributed as dist
 
 HAS_GPU = torch.cuda.is_available()
-SECONDS = 600
+BACKEND = "nccl" if HAS_GPU else "gloo"
+SECONDS = int(os.environ.get("SECONDS_PER_TEST", 600))
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 # Otherwise the server's imports start the CUDA driver. DeepSpeed 0.20 sets this too, and 0.18 does not.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 
+_side_store = None
 _context = multiprocessing.get_context("forkserver")
 # With a GPU, importing DeepSpeed may start the driver, which does not survive a fork.
 _ON_A_CPU = [
@@ -45,12 +48,15 @@ _ON_A_CPU = [
 _context.set_forkserver_preload(["pytest", "torch", "torch._inductor.compile_fx", *([] if HAS_GPU else _ON_A_CPU)])
 
 
-def run(function, *args, ranks=1, **kwargs):
-    """Returns what the function returned on each rank. Fails if it raised, crashed or hung on any."""
+def run(function, *args, ranks=1, joining=None, **kwargs):
+    """Returns what the function returned on each rank. Fails if it raised, crashed or hung on any.
+
+    `joining` is called in place of `join`.
+    """
     with tempfile.TemporaryDirectory() as folder:
         pipes = [_context.Pipe(duplex=False) for _ in range(ranks)]
         processes = [
-            _context.Process(target=_main, args=(rank, ranks, folder, sender, function, args, kwargs))
+            _context.Process(target=_main, args=(joining or join, rank, ranks, folder, sender, function, args, kwargs))
             for rank, (_, sender) in enumerate(pipes)
         ]
         for process, (_, sender) in zip(processes, pipes, strict=True):
@@ -87,7 +93,7 @@ def _collect(receivers):
     return [results[rank] for rank in range(len(receivers))]
 
 
-def _main(rank, world, folder, sender, function, args, kwargs):
+def _main(joining, rank, world, folder, sender, function, args, kwargs):
     log = os.open(Path(folder, f"{rank}.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -95,7 +101,7 @@ def _main(rank, world, folder, sender, function, args, kwargs):
     faulthandler.enable()
     faulthandler.dump_traceback_later(SECONDS - 5)
     try:
-        join(rank, world, folder)
+        joining(rank, world, folder)
         result = "passed", function(*args, **kwargs)
     except pytest.skip.Exception as skip:
         result = "skipped", str(skip)
@@ -106,26 +112,50 @@ def _main(rank, world, folder, sender, function, args, kwargs):
     time.sleep(SECONDS)  # The other ranks may still need this one; the parent ends it.
 
 
-def join(rank, world, folder, backend=None):
-    # Two ranks on one GPU are possible with gloo, not with NCCL.
+def join(rank, world, folder, backend=BACKEND, store=None):
+    global _side_store
+    _side_store = dist.FileStore(f"{folder}/side", -1), rank, world
     shared_gpu = HAS_GPU and torch.cuda.device_count() < world
     local_rank = 0 if shared_gpu else rank
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
-    backend = backend or ("nccl" if HAS_GPU and not shared_gpu else "gloo")
+    if shared_gpu:
+        share_the_gpu(rank)
     if HAS_GPU:
         torch.cuda.set_device(local_rank)
     else:
         _allow_fp16()
-    dist.init_process_group(
-        backend, f"file://{folder}/store", rank=rank, world_size=world, timeout=timedelta(seconds=SECONDS)
-    )
+    store = store or dist.FileStore(f"{folder}/store", world)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timedelta(seconds=SECONDS))
 
     import deepspeed
 
     # This optional all-reduce takes a minute to compile, and leaves a large file in /dev/shm for each rank.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
-    deepspeed.init_distributed(backend)
+    deepspeed.init_distributed(backend if backend in ("gloo", "nccl") else BACKEND)
     gc.freeze()  # Collections, of which DeepSpeed runs many, then skip the imported modules.
+
+
+def share_the_gpu(rank):
+    """NCCL refuses two ranks on one GPU only if it believes that they are on one host."""
+    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
+
+
+def from_all(value=None):
+    """Needs every rank. Each rank's JSON value, by a way that no broken process group or store affects."""
+    store, rank, world = _side_store
+    number = store.add(f"count/{rank}", 1)
+    store.set(f"{number}/{rank}", json.dumps(value))
+    keys = [f"{number}/{each}" for each in range(world)]
+    while not store.check(keys):
+        time.sleep(0.002)
+    return [json.loads(store.get(key)) for key in keys]
+
+
+def join_again():
+    """Needs every rank. A new world, after `destroy_process_group()`."""
+    _, rank, world = _side_store
+    path = from_all(tempfile.mktemp())[0]
+    dist.init_process_group(BACKEND, store=dist.FileStore(path, world), rank=rank, world_size=world)
 
 
 def _allow_fp16():

@@ -1,0 +1,80 @@
+"""Timeouts, and waiting with one for calls that take none."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from numbers import Real
+from typing import Generic, TypeVar
+
+from ..errors import OptionError
+
+DEFAULT_TIMEOUT = 600.0
+SHORT_WAIT = 3.0  # For ranks that a call can do without.
+GRACE = 1.0  # For an answer that should come at once.
+
+_LONGEST_TIMEOUT = 1e8  # Three years. Locks and C++ clocks overflow not far above.
+_SHORTEST_PAUSE = 0.0001
+_SIGNAL_CHECK = 0.05
+
+T = TypeVar("T")
+
+
+def seconds_in(timeout: float | timedelta) -> float:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < seconds < math.inf:
+        raise OptionError(f"timeout must be a positive, finite number of seconds or a timedelta, not {timeout!r}.")
+    return min(float(seconds), _LONGEST_TIMEOUT)
+
+
+def poll(condition: Callable[[], object], seconds: float, longest_pause: float = 0.02) -> bool:
+    """Whether the condition came true in time. The pauses add at most a tenth to the wait."""
+    started = time.monotonic()
+    while not condition():
+        waited = time.monotonic() - started
+        if waited >= seconds:
+            return False
+        time.sleep(min(max(waited / 10, _SHORTEST_PAUSE), longest_pause))
+    return True
+
+
+class Task(Generic[T]):
+    """A blocking call on a thread of its own, so that the caller can give up on it, and Ctrl-C is heard."""
+
+    def __init__(self, action: Callable[[], T]) -> None:
+        self._done = threading.Event()
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, args=(action,), name="deepspeed_clean", daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError:  # Python 3.12 starts no threads in an `atexit` handler.
+            self._run(action)
+
+    def _run(self, action: Callable[[], T]) -> None:
+        try:
+            self._value = action()
+        except BaseException as error:  # noqa: BLE001 - `result` raises it
+            self._error = error
+        self._done.set()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the call has ended."""
+        deadline = time.monotonic() + seconds
+        # A signal that reaches another thread does not end this one's wait.
+        while not self._done.wait(min(deadline - time.monotonic(), _SIGNAL_CHECK)):
+            if time.monotonic() >= deadline:
+                return False
+        if self._thread.ident is not None:
+            self._thread.join()
+        return True
+
+    @property
+    def error(self) -> BaseException | None:
+        return self._error
+
+    def result(self) -> T:
+        """Only after the call has ended."""
+        if self._error is not None:
+            raise self._error
+        return self._value

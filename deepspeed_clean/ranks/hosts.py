@@ -1,0 +1,51 @@
+"""Which ranks share this machine. Under srun, Ray, MPICH or `mp.spawn`, no launcher variable says so."""
+
+import contextlib
+import functools
+import os
+import socket
+from pathlib import Path
+
+import torch.distributed as dist
+
+_PROC = Path("/proc")
+_BACKEND_THREADS = ("pt_gloo_", "gloo_tcp_", "pt_nccl_")
+
+
+@functools.cache
+def identity() -> str:
+    """The same in all containers on one kernel, which share its memory whatever their host names."""
+    boot = _PROC / "sys/kernel/random/boot_id"
+    return boot.read_text().strip() if boot.exists() else socket.gethostname()
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def other_ranks() -> tuple[int, ...]:
+    """The process ids of this machine's other ranks, whether or not they ever call this package.
+
+    A rank is known by the threads of its process groups, which a forked data loader lacks. Those of another job can
+    be among them, so a count must be capped at the world's size.
+    """
+    return _with_backend_threads(os.getpid(), id(dist.group.WORLD)) if world_size() > 1 else ()
+
+
+def ranks_here() -> int:
+    return min(1 + len(other_ranks()), world_size())
+
+
+@functools.lru_cache(maxsize=1)
+def _with_backend_threads(own: int, world: int) -> tuple[int, ...]:
+    others = (int(name) for name in os.listdir(_PROC) if name.isdigit() and int(name) != own)
+    return tuple(filter(_has_backend_thread, others))
+
+
+def _has_backend_thread(process: int) -> bool:
+    with contextlib.suppress(OSError):  # It has ended, or is hidden.
+        for thread in os.listdir(f"{_PROC}/{process}/task")[1:]:
+            with contextlib.suppress(OSError), open(f"{_PROC}/{process}/task/{thread}/comm", errors="replace") as name:
+                if name.read().startswith(_BACKEND_THREADS):
+                    return True
+    return False

@@ -1,0 +1,180 @@
+"""How one meeting runs in the rendezvous store. Every call here blocks for as long as the store does.
+
+The lowest rank leads. It opens the meeting under a random id, so keys that a killed job left never count. Each other
+rank posts its message and raises a counter. The leader alone reads the messages, and publishes one verdict, so the
+traffic is linear in the ranks.
+
+The outcome is written to one key, `state`, by compare-and-set: either the meeting took place for every rank or for
+none. That key names the last meeting that did, which is enough, since the next cannot take place before every rank
+has read it. All other keys are deleted afterwards.
+"""
+
+import contextlib
+import json
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+
+from ..errors import RankError
+from .deadlines import GRACE, poll
+
+State = dict[str, Any]
+
+_INITIAL = json.dumps({"open": None, "met": None, "failed": None})
+_POLLS_A_SECOND = 4000  # By all ranks together, in a long wait.
+_FEW_RANKS = 32
+
+
+class RankFailedError(RankError):
+    """Another rank has left the call, and said why."""
+
+
+class AbsentError(RankError):
+    """Some rank did not come in time."""
+
+
+def read_state(store: Any) -> State:
+    return json.loads(store.compare_set("state", "", _INITIAL))  # type: ignore[no-any-return]
+
+
+def _update(store: Any, changes: State, condition: Callable[[State], bool]) -> State:
+    """Apply the changes atomically if the condition holds. Returns the state afterwards."""
+    state = read_state(store)
+    while condition(state) and state | changes != state:
+        state = json.loads(store.compare_set("state", json.dumps(state), json.dumps(state | changes)))
+    return state
+
+
+def failure_of(call: str, state: State) -> str | None:
+    return state["failed"][1] if state["failed"] and state["failed"][0] == call else None
+
+
+def report_failure(store: Any, call: str, reason: str) -> None:
+    """End all later meetings of a call. The first reason stands."""
+    _update(store, {"failed": [call, reason]}, lambda state: failure_of(call, state) is None)
+
+
+@dataclass
+class Attendance:
+    """One rank at one meeting."""
+
+    store: Any
+    rank: int
+    ranks: list[int]
+    message: Any
+    decide: Callable[[dict[int, Any]], Any]
+    deadline: float
+    complain: Callable[[str], str]  # Words the error, given who is absent.
+    call: str | None  # The id of the call's first meeting; None for that meeting itself.
+    step: int
+    while_waiting: Callable[[], None]
+    stop: threading.Event = field(default_factory=threading.Event)
+
+    def run(self) -> tuple[str, Any]:
+        """The meeting's id and its verdict."""
+        is_leader = self.rank == self.ranks[0]
+        while True:
+            meeting = f"{self.call}.{self.step}" if self.call else self._open() if is_leader else self._await_leader()
+            try:
+                (self._lead if is_leader else self._follow)(meeting)
+            finally:
+                state = self._close(meeting)
+            if state["met"] == meeting:
+                return meeting, self._take_verdict(meeting, is_leader)
+            self.store.delete_key(f"count/{meeting}")
+            if self.call and not self._is_over():
+                raise RankFailedError(failure_of(self.call, state))
+            if self._is_over():
+                raise AbsentError(self._complaint(meeting))
+            # Another rank gave up on this first meeting, and may come again.
+
+    def _is_over(self) -> bool:
+        return self.stop.is_set() or time.monotonic() >= self.deadline
+
+    def _wait(self, condition: Callable[[], object]) -> None:
+        def ends() -> bool:
+            if condition() or self.stop.is_set():
+                return True
+            self.while_waiting()
+            return False
+
+        poll(ends, self.deadline - time.monotonic(), max(0.02, len(self.ranks) / _POLLS_A_SECOND))
+
+    def _is_open(self, meeting: str, state: State) -> bool:
+        if self.call is None:
+            return bool(state["open"] == meeting)
+        return state["met"] != meeting and failure_of(self.call, state) is None
+
+    def _open(self) -> str:
+        meeting, state = uuid.uuid4().hex[:16], read_state(self.store)
+        for earlier in filter(None, (state["open"], state["met"])):  # A killed or slow rank leaves these.
+            self.store.delete_key(f"count/{earlier}")
+        _update(self.store, {"open": meeting}, lambda _: True)
+        return meeting
+
+    def _await_leader(self) -> str:
+        while not self._is_over():
+            self._wait(lambda: read_state(self.store)["open"])
+            if meeting := read_state(self.store)["open"]:
+                return str(meeting)
+        raise AbsentError(self.complain(f"Rank(s) {self.ranks[:1]}"))
+
+    def _follow(self, meeting: str) -> None:
+        self.store.set(f"post/{self.rank}", json.dumps([meeting, self.message]))
+        self.store.add(f"count/{meeting}", 1)
+        self._wait(lambda: not self._is_open(meeting, read_state(self.store)))
+
+    def _lead(self, meeting: str) -> None:
+        others = self.ranks[1:]
+
+        def are_all_here() -> bool:
+            return bool(self.store.add(f"count/{meeting}", 0) == len(others))
+
+        self._wait(lambda: are_all_here() or not self._is_open(meeting, read_state(self.store)))
+        if self.stop.is_set() or not are_all_here():
+            return
+        posts = list(map(json.loads, self.store.multi_get([f"post/{rank}" for rank in others])))
+        if all(tag == meeting for tag, _ in posts):
+            messages = [json.loads(json.dumps(self.message)), *(message for _, message in posts)]
+            self.store.set("verdict", json.dumps(self.decide(dict(zip(self.ranks, messages, strict=True)))))
+            _update(self.store, {"open": None, "met": meeting}, lambda state: self._is_open(meeting, state))
+
+    def _close(self, meeting: str) -> State:
+        """Call the meeting off, unless it has an outcome."""
+        if not self._is_open(meeting, state := read_state(self.store)):
+            return state
+        changes: State = {"open": None}
+        if self.call:
+            reason = f"Rank {self.rank} was interrupted." if self.stop.is_set() else self._complaint(meeting)
+            changes = {"failed": [self.call, reason]}
+        return _update(self.store, changes, lambda state: self._is_open(meeting, state))
+
+    def _take_verdict(self, meeting: str, is_leader: bool) -> Any:
+        verdict, count = json.loads(self.store.get("verdict")), f"count/{meeting}"
+        with contextlib.suppress(dist.DistError):  # The store's host may be done, and gone.
+            if not is_leader:
+                self.store.delete_key(f"post/{self.rank}")
+                self.store.add(count, 1)
+            # The leader usually hosts the store, and must not exit before the others have read the verdict.
+            elif poll(lambda: self.store.add(count, 0) == 2 * (len(self.ranks) - 1), GRACE):
+                self.store.delete_key("verdict")
+                self.store.delete_key(count)
+            else:
+                self.store.delete_key(count)
+        return verdict
+
+    def _complaint(self, meeting: str) -> str:
+        leader, *others = self.ranks
+        if self.rank != leader and len(self.ranks) > _FEW_RANKS:  # If all looked, the traffic would be quadratic.
+            return self.complain(f"Some rank (rank {leader} can say which)")
+        absent = [rank for rank in others if not self._has_posted(rank, meeting)] or [leader]
+        return self.complain(f"Rank(s) {absent[:_FEW_RANKS]}{' and more' * (len(absent) > _FEW_RANKS)}")
+
+    def _has_posted(self, rank: int, meeting: str) -> bool:
+        key = f"post/{rank}"
+        return bool(self.store.check([key]) and json.loads(self.store.get(key))[0] == meeting)

@@ -1,0 +1,136 @@
+"""Dropping a model's weights, without taking any from the caller or from another model."""
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._compat import census, parameters, partitions, pytorch, quantized
+from .._compat.accelerator import HOST
+from ..memory import packing
+from . import guards, pending, recover
+from .preflight import Plan
+from .target import Target, modules_in
+
+
+@dataclass
+class Holders:
+    held: set[nn.Parameter]  # By anything outside the model.
+    for_other_models: set[nn.Parameter]
+    shared_layers: set[nn.Module]
+    other_modules: list[nn.Module]  # Those outside the model that have one of its parameters as their own.
+
+
+def find_holders(target: Target) -> Holders:
+    """Call it when the engine is empty. The heap is searched only if reference counts hint at another model."""
+    held = set(_held_parameters(target))
+    if not any(map(partitions.is_partitioned, held)) and not _are_layers_held(target):
+        return Holders(held, set(), set(), [])
+    if _other_models(target) != ([], []):
+        gc.collect()  # One that only awaits collection does not count.
+    layers, others = _other_models(target)
+    claimed = set(pytorch.parameters_of([*layers, *others])).intersection(target.params)
+    return Holders(held | claimed, claimed, set(layers), others)
+
+
+def _with_more_references(things: Sequence[Any], known: Counter[int]) -> list[Any]:
+    """Those that have more references than the known ones, and the one from `things`."""
+    *counts, baseline = map(sys.getrefcount, [*things, object()])
+    return [thing for thing, count in zip(things, counts, strict=True) if count - baseline > known[id(thing)] + 1]
+
+
+def _held_parameters(target: Target) -> list[nn.Parameter]:
+    known = Counter(id(param) for facts in target.engines for each in (facts.params, facts.trained) for param in each)
+    known.update(id(param) for facts in target.engines for param in facts.user_attributes)
+    known.update(id(param) for module in target.modules for param in module._parameters.values())
+    known.update({id(param): parameters.references_to_itself(param) for param in target.partitioned})
+    if not _with_more_references(target.params, known):
+        return []
+    known.update(map(id, _in_attributes(target.modules)))
+    return _with_more_references(target.params, known)
+
+
+def _in_attributes(modules: list[nn.Module]) -> Iterator[Any]:
+    """What modules keep in lists beside their slots, as an LSTM does its weights."""
+    for value in (value for module in modules for value in vars(module).values()):
+        yield from value if type(value) in (list, tuple) else (value,)
+
+
+def _are_layers_held(target: Target) -> bool:
+    known = Counter(id(child) for module in target.modules for child in module._modules.values())
+    known.update(id(module) for facts in target.engines for module in (*facts.leaves, *facts.user_settings))
+    known.update(map(id, target.quantized_layers))
+    return any(module is not target.model for module in _with_more_references(target.modules, known))
+
+
+def _other_models(target: Target) -> tuple[list[nn.Module], list[nn.Module]]:
+    """The layers that are part of another model too, and the modules outside that share a parameter."""
+    own, params = set(target.modules), set(target.params)
+    layers: list[nn.Module] = []
+    others = []
+    for module in census.instances(nn.Module):
+        if module in own or census.is_engine(module) or "_modules" not in vars(module):
+            continue
+        shared = own.intersection(pytorch.children_of(module))
+        # A wrapper of the whole model, such as PEFT's or a LightningModule, is not another model.
+        if shared and target.model not in modules_in(module):
+            layers += (layer for child in shared for layer in modules_in(child) if layer in own)
+        if not params.isdisjoint(pytorch.parameters_of([module])):
+            others.append(module)
+    return layers, others
+
+
+def discard(target: Target, plan: Plan, holders: Holders, ceiling: int) -> None:
+    """A tensor that others hold keeps its values, and the model's slot gets an empty one."""
+    modules = [module for module in target.modules if module not in holders.shared_layers]
+    for module in modules:
+        guards.forbid_discarded(module)
+    kept = {param for param in holders.held if _keeps_its_values(param, plan, holders)}
+    _hand_over([param for param in target.params if param in kept], plan, ceiling)
+    for module in (*holders.other_modules, *holders.shared_layers):
+        guards.update_sharded(module)
+    if holders.for_other_models:
+        plan.notes.append(f"{len(holders.for_other_models)} parameters were left to another model that has them too.")
+
+    for layer in target.quantized_layers:
+        quantized.follow_weight(layer) if layer in holders.shared_layers else quantized.forget_side_tensors(layer)
+    target.leave(holders.shared_layers)
+    replaced = [*(p for p in target.params if p in kept or not pytorch.is_ordinary(p)), *target.buffers]
+    target.replace({tensor: _empty(tensor) for tensor in replaced if not tensor.is_meta})
+    for param in target.params:
+        parameters.strip_shard(param)
+        if type(param) is not nn.Parameter:
+            quantized.forget_side_tensors(param)
+        if not param.is_meta:
+            param.data = param.data.new_empty(0, device=HOST)
+        pending.clear(param)
+
+
+def _keeps_its_values(param: nn.Parameter, plan: Plan, holders: Holders) -> bool:
+    """A sharded parameter looks empty already. In the list that was made for the optimizer, it need not stay more."""
+    if not partitions.is_partitioned(param) or param in holders.for_other_models:
+        return True
+    return plan.placement == "discard" and not param.requires_grad
+
+
+def _hand_over(params: list[nn.Parameter], plan: Plan, ceiling: int) -> None:
+    """Make these parameters independent of the buffers that they share with the rest of the model."""
+    for param in filter(partitions.is_partitioned, params):
+        partitions.cut_from_base(param)
+        if (shard := partitions.spread(param)).ranks == 1:
+            recover.adopt({param: shard.own_elements().view(shard.shape)})
+    tensors = [partitions.shard(p) if partitions.is_partitioned(p) else p for p in params if pending.is_marked(p)]
+    for device in {tensor.device for tensor in tensors} if not plan.is_stuck else ():
+        packing.separate([t for t in tensors if t.device == device and packing.is_borrowed(t)], device, ceiling)
+    for param in params:
+        pending.clear(param)
+
+
+def _empty(tensor: torch.Tensor) -> torch.Tensor:
+    values = torch.tensor([], dtype=tensor.dtype, device=HOST)
+    return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values

@@ -1,0 +1,31 @@
+"""Many simulated ranks, each a thread with its own connection to a real store."""
+
+import resource
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from deepspeed_clean.ranks.meeting import Meeting
+
+from . import stores
+
+MESSAGE = "x" * 800  # About the size of a teardown's first message.
+MEETINGS = 4  # As many as a teardown that gathers has.
+
+
+def meet(host, size):
+    """Returns each rank's last verdict, the bytes through the store, the keys left, and the seconds."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    clients = [host.connect() for _ in range(size)]
+    keys = clients[0].num_keys()
+    meetings = [Meeting(range(size), 300, "the test", client=(client, rank)) for rank, client in enumerate(clients)]
+    for meeting in meetings:
+        meeting._store = stores.Counting(meeting._store)
+
+    def attend(meeting):
+        return [meeting.agree(f"topic {number}", MESSAGE, len) for number in range(MEETINGS)][-1]
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(size) as pool:
+        verdicts = list(pool.map(attend, meetings))
+    seconds = time.perf_counter() - started
+    return verdicts, sum(meeting._store.nbytes for meeting in meetings), clients[0].num_keys() - keys, seconds

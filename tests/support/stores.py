@@ -1,0 +1,72 @@
+"""A real TCP store in a process of its own, which a test can freeze."""
+
+import contextlib
+import functools
+import os
+import signal
+import subprocess
+import sys
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from . import ranks
+
+_SERVER = """
+import resource, sys, torch.distributed as dist
+resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+print(store.port, flush=True)
+sys.stdin.read()
+"""
+
+
+class Host(NamedTuple):
+    process: int
+    port: int
+
+    def connect(self):
+        return dist.TCPStore("127.0.0.1", self.port, timeout=timedelta(seconds=ranks.SECONDS))
+
+    def freeze(self):
+        os.kill(self.process, signal.SIGSTOP)
+
+    def thaw(self):
+        os.kill(self.process, signal.SIGCONT)
+
+    @property
+    def joining(self):
+        return functools.partial(_join, self)
+
+
+def _join(host, rank, world, folder):
+    ranks.join(rank, world, folder, store=host.connect())
+
+
+@contextlib.contextmanager
+def host():
+    with subprocess.Popen([sys.executable, "-c", _SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        try:
+            yield Host(server.pid, int(server.stdout.readline()))
+        finally:
+            server.kill()
+
+
+class Counting:
+    """Counts the bytes of the keys and values that pass through a store's client."""
+
+    def __init__(self, store):
+        self._store, self.nbytes = store, 0
+
+    def __getattr__(self, name):
+        def call(*args):
+            result = getattr(self._store, name)(*args)
+            self.nbytes += _size([*args, result])
+            return result
+
+        return call
+
+
+def _size(value):
+    return sum(map(_size, value)) if isinstance(value, list) else len(value) if isinstance(value, (str, bytes)) else 8

@@ -25,6 +25,13 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        count = getattr(getattr(item, "callspec", None), "params", {}).get("ranks", 1)
+        if count > 1:
+            item.add_marker("several_ranks")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not runner.HAS_GPU:
         pytest.skip("needs a CUDA device")

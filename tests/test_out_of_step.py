@@ -101,8 +101,9 @@ def test_after_one_rank_runs_out_of_memory_in_its_forward(ranks, setup):
         run.engine.backward(run.engine(batch()))
 
     if dist.get_rank() == 1:
-        with run.model.layers[1].register_forward_pre_hook(raising(torch.OutOfMemoryError)):
-            pytest.raises(torch.OutOfMemoryError, train)
+        run.model.layers[1].register_forward_pre_hook(raising(torch.OutOfMemoryError))
+        with pytest.raises(torch.OutOfMemoryError):
+            train()
     else:
         threading.Thread(target=train, daemon=True).start()
     time.sleep(2)

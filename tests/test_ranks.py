@@ -114,6 +114,7 @@ def test_no_rank_discards_while_another_keeps_its_shards(ranks):
     else:
         with pytest.raises(RankError, match="Rank 0 has just called it with weights='sharded'"):
             deepspeed_clean.release(run.engine, weights="discard")
+    from_all()
     deepspeed_clean.release(run.model)
     assert_weights(run.model, trained)
 

@@ -108,7 +108,11 @@ def test_a_store_that_freezes_during_the_gather(ranks, host, joining, mode):
     run = Setup(3).trained(steps=1)
     trained = weights(run.model)
 
-    with at_all_gather(1, host.freeze), within(2), pytest.raises(DeepSpeedCleanError, match="store did not answer"):
+    def freeze():
+        runner.from_all()
+        host.freeze()
+
+    with at_all_gather(1, freeze), within(2), pytest.raises(DeepSpeedCleanError, match="store did not answer"):
         deepspeed_clean.release(run.engine, weights=mode, timeout=2)
     with pytest.raises(NoWeightsError, match="sharded"):
         run.model.state_dict()

@@ -116,7 +116,7 @@ def _finish(task: Task[Any], timeout: float) -> Any:
 
 def _wait(work: Any, timeout: float) -> None:
     # With a timeout of its own, NCCL's `wait` would abort the communicator, and block the current stream first.
-    if not poll(work.is_completed, timeout, _LONGEST_PAUSE):
+    if not poll(work.is_completed, timeout, longest=_LONGEST_PAUSE):
         raise _late(timeout)
     work.wait()
 

@@ -15,7 +15,6 @@ SHORT_WAIT = 3.0  # For ranks that a call can do without.
 GRACE = 1.0  # For an answer that should come at once.
 
 _LONGEST_TIMEOUT = 1e8  # Three years. Locks and C++ clocks overflow not far above.
-_SHORTEST_PAUSE = 0.0001
 _SIGNAL_CHECK = 0.05
 
 T = TypeVar("T")
@@ -28,14 +27,14 @@ def seconds_in(timeout: float | timedelta) -> float:
     return min(float(seconds), _LONGEST_TIMEOUT)
 
 
-def poll(condition: Callable[[], object], seconds: float, longest_pause: float = 0.02) -> bool:
-    """Whether the condition came true in time. The pauses add at most a tenth to the wait."""
+def poll(condition: Callable[[], object], seconds: float, shortest: float = 0.0001, longest: float = 0.02) -> bool:
+    """Whether the condition came true in time. Within the two limits, each pause is a tenth of the wait so far."""
     started = time.monotonic()
     while not condition():
         waited = time.monotonic() - started
         if waited >= seconds:
             return False
-        time.sleep(min(max(waited / 10, _SHORTEST_PAUSE), longest_pause))
+        time.sleep(min(max(waited / 10, shortest), longest))
     return True
 
 
@@ -61,8 +60,9 @@ class Task(Generic[T]):
     def wait(self, seconds: float) -> bool:
         """Whether the call has ended."""
         deadline = time.monotonic() + seconds
-        # A signal that reaches another thread does not end this one's wait.
-        while not self._done.wait(min(deadline - time.monotonic(), _SIGNAL_CHECK)):
+        # Only the main thread handles signals, and one that reaches another thread does not wake it.
+        longest = _SIGNAL_CHECK if threading.current_thread() is threading.main_thread() else math.inf
+        while not self._done.wait(min(deadline - time.monotonic(), longest)):
             if time.monotonic() >= deadline:
                 return False
         if self._thread.ident is not None:

@@ -38,7 +38,7 @@ class Ballot:
 
     def result(self, seconds: float) -> tuple[str, Any]:
         try:
-            answered = self._task.wait(seconds + 2 * GRACE)
+            answered = self._task.wait(seconds + 2.5 * GRACE)
         except BaseException:
             self.took_place(GRACE)
             raise

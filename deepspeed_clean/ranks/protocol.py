@@ -26,7 +26,7 @@ from .deadlines import GRACE, poll
 State = dict[str, Any]
 
 _INITIAL = json.dumps({"open": None, "met": None, "failed": None})
-_POLLS_A_SECOND = 4000  # By all ranks together, in a long wait.
+_POLLS_A_SECOND = 4000  # At most, by all ranks together.
 _FEW_RANKS = 32
 
 
@@ -103,7 +103,12 @@ class Attendance:
             self.while_waiting()
             return False
 
-        poll(ends, self.deadline - time.monotonic(), max(0.02, len(self.ranks) / _POLLS_A_SECOND))
+        pause = 1 / _POLLS_A_SECOND if self.rank == self.ranks[0] else self._followers_pause
+        poll(ends, self.deadline - time.monotonic(), pause, max(0.02, pause))
+
+    @property
+    def _followers_pause(self) -> float:
+        return min(len(self.ranks) / _POLLS_A_SECOND, GRACE)
 
     def _is_open(self, meeting: str, state: State) -> bool:
         if self.call is None:
@@ -160,11 +165,9 @@ class Attendance:
             if not is_leader:
                 self.store.delete_key(f"post/{self.rank}")
                 self.store.add(count, 1)
-            # The leader usually hosts the store, and must not exit before the others have read the verdict.
-            elif poll(lambda: self.store.add(count, 0) == 2 * (len(self.ranks) - 1), GRACE):
-                self.store.delete_key("verdict")
-                self.store.delete_key(count)
-            else:
+            else:  # The leader usually hosts the store, and must not exit before the others have read the verdict.
+                if poll(lambda: self.store.add(count, 0) == 2 * (len(self.ranks) - 1), GRACE + self._followers_pause):
+                    self.store.delete_key("verdict")
                 self.store.delete_key(count)
         return verdict
 

@@ -1,6 +1,7 @@
 """Many simulated ranks, each a thread with its own connection to a real store."""
 
 import resource
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ MEETINGS = 4  # As many as a teardown that gathers has.
 def meet(host, size):
     """Returns each rank's last verdict, the bytes through the store, the keys left, and the seconds."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    sys.setswitchinterval(1)  # Otherwise each thread that waits for the GIL wakes 200 times a second.
     clients = [host.connect() for _ in range(size)]
     keys = clients[0].num_keys()
     meetings = [Meeting(range(size), 300, "the test", client=(client, rank)) for rank, client in enumerate(clients)]

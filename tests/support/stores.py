@@ -14,10 +14,12 @@ import torch.distributed as dist
 from . import ranks
 
 _SERVER = """
-import resource, sys, torch.distributed as dist
+import resource, socket, sys, torch.distributed as dist
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-print(store.port, flush=True)
+listener = socket.create_server(("127.0.0.1", 0))
+port = listener.getsockname()[1]
+store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+print(port, flush=True)
 sys.stdin.read()
 """
 

@@ -4,15 +4,21 @@ BIN := .venv/bin
 
 OLDER_RELEASES ?= 0.15.4 0.16.9 0.18.9
 CORE_TESTS := tests/test_memory.py tests/test_plain_model.py tests/test_gathered.py tests/test_no_destroy.py \
+	tests/test_process_groups.py::test_mics_replicas_decide_together \
 	-k "not (native or fp16 or client or hundred)"
 
-.PHONY: demo test test-releases lint
+.PHONY: demo test test-nccl test-releases lint
 
 demo: .venv/runtime
 	$(BIN)/deepspeed-clean check
 
 test: .venv/dev
 	$(BIN)/pytest -q -n auto
+
+# For a machine with a GPU, in its own environment: the one in .venv has the pinned CPU build of PyTorch.
+test-nccl:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'This target needs a GPU.'"
+	$(PYTHON) -m pytest -q -n 6 -m several_ranks $(PYTEST_OPTIONS)
 
 test-releases: .venv/dev $(OLDER_RELEASES:%=.releases/%/deepspeed)
 	for release in $(OLDER_RELEASES); do \

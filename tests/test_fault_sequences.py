@@ -106,7 +106,7 @@ class Story:
             at_event(number * (self.rank in failing), FAULTS[fault], place) as seen,
         ):
             deepspeed_clean.release(thing, weights=mode, master=master, timeout=TIMEOUT)
-        print(f"at {seen[1]}")
+        print(f"at {seen[number - 1 : number]}")
         from_all()
         if "destroyed" in repr(run.engine) and any(not param.numel() for param in self.model.parameters()):
             with pytest.raises(NoWeightsError):
@@ -131,7 +131,7 @@ class Story:
                 engine = Setup(stage).trained(steps=1, depth=1).engine
                 with at_event(0, None, place) as seen:
                     deepspeed_clean.release(engine, master=stage == 2)
-                self.events[place, stage == 3] = seen[0]
+                self.events[place, stage == 3] = len(seen)
 
 
 @pytest.mark.parametrize(("ranks", "seed"), [(1 + seed % 3, seed) for seed in SEEDS])

@@ -12,9 +12,10 @@ import torch.distributed as dist
 
 import deepspeed_clean
 from deepspeed_clean import NoWeightsError, TeardownError
+from deepspeed_clean.ranks import meeting
 from deepspeed_clean.teardown import steps
 
-from support.faults import at_all_gather, in_small_messages, raising, within
+from support.faults import PACKAGE, at_all_gather, at_event, in_small_messages, raising, within
 from support.ranks import from_all
 from support.setups import over, two_ranks
 from support.training import Setup, assert_weights, device, masters, weights
@@ -109,6 +110,34 @@ def test_collectives_that_a_second_interrupt_left_uneven_are_made_up(ranks):
     deepspeed_clean.release(run.model)
     assert_weights(run.model, trained)
     assert_in_step(group)
+
+
+@two_ranks
+@pytest.mark.parametrize("failing", [0, 1])
+def test_an_interrupt_at_each_line_of_the_last_meeting(ranks, failing):
+    """With weights="rank0", a rank that is wrong about how that meeting ended loses the model."""
+    files = (f"{PACKAGE}/ranks/meeting", f"{PACKAGE}/teardown/recover")
+    setup = Setup(3, optimizer="none")
+    engine = setup.start(depth=0).engine
+    with at_event(0, None, files) as seen:
+        deepspeed_clean.release(engine, weights="rank0")
+    start_of_meeting = f"{meeting.__file__}:{meeting.Meeting.agree.__code__.co_firstlineno}"
+    last_meeting = max(index for index, place in enumerate(seen) if place == start_of_meeting)
+    places = from_all([(place, seen.count(place)) for place in dict.fromkeys(seen[last_meeting:])])[failing]
+    assert len(places) > 15
+
+    for place, time_reached in places:
+        run = setup.start(depth=0)
+        trained = weights(run.model)
+        with (
+            contextlib.suppress(KeyboardInterrupt, TeardownError),
+            at_event((place, time_reached * (dist.get_rank() == failing)), raising(KeyboardInterrupt), files),
+        ):
+            deepspeed_clean.release(run.engine, weights="rank0", timeout=5)
+        from_all()
+        deepspeed_clean.release(run.model, weights="rank0", timeout=20)
+        if dist.get_rank() == 0:
+            assert_weights(run.model, trained)
 
 
 @over(Setup(3), Setup(3, optimizer="none"))

@@ -30,8 +30,9 @@ def test_tensors_that_the_caller_holds_keep_their_values(ranks, mode, setup):
     held = {"shift": model.shift, "frozen.weight": model.frozen.weight, "layers.0.weight": model.layers[0].weight}
     values = {name: tensor.detach().cpu().clone() for name, tensor in held.items()}
 
-    deepspeed_clean.release(run.engine, weights=mode)
+    report = deepspeed_clean.release(run.engine, weights=mode)
 
+    assert ("2 parameters (33.0 KiB) keep their values" in str(report)) == is_dropped(mode)
     for name, tensor in held.items():
         assert torch.equal(tensor.detach().cpu(), values[name]), name
         assert tensor.untyped_storage().nbytes() == tensor.nbytes and not vars(tensor), name
@@ -121,7 +122,14 @@ def test_the_callers_buffer_is_neither_moved_nor_widened(ranks, setup):
     assert torch.equal(model.shift, mine.cpu().float())
 
 
-ON_PARAMETERS = {"grad_accum": 1, "_dp_group": 2, "is_external_param": 3, "ds_numel": 4, "_z3_optimizer": 5, "partition": 6}
+ON_PARAMETERS = {
+    "grad_accum": 1,
+    "_dp_group": 2,
+    "is_external_param": 3,
+    "ds_numel": 4,
+    "_z3_optimizer": 5,
+    "partition": 6,
+}
 ON_MODULES = {"pre_bwd_fn": 7, "ds_model_granularity": 8}
 
 

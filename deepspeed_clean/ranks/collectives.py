@@ -6,8 +6,9 @@ in step again whenever the slow rank resumes. What is still uneven after that is
 """
 
 import contextlib
+import threading
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -53,7 +54,8 @@ def members(group: dist.ProcessGroup) -> list[int] | None:
 
 
 def name_of(group: dist.ProcessGroup) -> str:
-    return f"{group.group_name}/{(members(group) or [0])[0]}"
+    """The same on all of its ranks. Disjoint groups can share a `group_name`, and so can those of an earlier world."""
+    return f"{group.group_name}/{dist.get_global_rank(group, 0) if distributed.is_alive(group) else 'destroyed'}"
 
 
 def state_of(group: dist.ProcessGroup) -> GroupState:
@@ -82,9 +84,7 @@ def catch_up(group: dist.ProcessGroup, owed: Sequence[int], timeout: float) -> N
     first, last, row_bytes = owed
     issued = state_of(group)["issued"]
     if issued is not None and first - 1 <= issued < last:
-        series = Series(group, row_bytes - _FLAG_BYTES, last - issued, timeout)
-        for _ in range(last - issued):
-            series.send_flag()
+        Series(group, row_bytes - _FLAG_BYTES, last - issued, timeout).send_flags()
 
 
 def broadcast(messages: Sequence[tuple[torch.Tensor, int, dist.ProcessGroup]], timeout: float) -> None:
@@ -133,7 +133,7 @@ class Series:
         self.rows = torch.zeros(group.size(), row_bytes, dtype=torch.uint8, device=device)
         self._flagged_row = torch.ones_like(self.rows[0])  # Made now: later the GPU may be blocked, or full.
         self._works: list[Any] = []  # Those that have been started, and not yet looked at.
-        self._launch: Task[None] | None = None
+        self._launching = threading.RLock()
         self._first_number = None if private else distributed.operations_issued(group)
         self._launched, self._has_ended = 0, False
 
@@ -146,27 +146,38 @@ class Series:
 
     def all_gather(self) -> None:
         """Needs every rank of the group. Sends this rank's row, and fills the others."""
-        self._start(self.rows[self.group.rank()], self._timeout)
+        self._run(lambda: self._launch(self.rows[self.group.rank()]), self._timeout)
         self._complete(self._timeout)
 
-    def send_flag(self) -> None:
-        self._has_ended = True
-        self._start(self._flagged_row, GRACE)
+    def send_flags(self) -> None:
+        """Start all of the series at once, and wait for none."""
+        for _ in range(self.count):
+            self._run(lambda: self._launch(self._flagged_row), self._timeout)
 
     def abandon(self) -> None:
         """Make the other ranks stop too. It waits only briefly, and the caller has an error of its own to raise."""
         with contextlib.suppress(RuntimeError):
-            if self._works:  # It may bring another rank's flag.
-                self._complete(GRACE / 2)
-        is_launching = self._launch is not None and not self._launch.wait(0)
-        with contextlib.suppress(RuntimeError):
-            if not self._has_ended and not is_launching and self._through and self._started() < self.count:
-                self.send_flag()
-                poll(self._works[-1].is_completed, GRACE / 2)
+            self._run(self._end, 2 * GRACE)
         if self._through is not self.group:  # A gloo group's destructor waits for its collectives.
             held, self._through = [self._through, *self._works], None
             self._works.clear()
             Task(held.clear)
+
+    def _end(self) -> None:
+        with self._launching:
+            with contextlib.suppress(RankError):
+                if self._works:  # It may bring another rank's flag.
+                    self._complete(GRACE / 2)
+            if self._through is not None and not self._has_ended and self._started() < self.count:
+                self._launch(self._flagged_row)
+                poll(self._works[-1].is_completed, GRACE / 2)
+            self._has_ended = True
+
+    def _run(self, action: Callable[[], object], timeout: float) -> None:
+        if self.rows.is_cpu or self._launched:
+            action()
+        else:  # NCCL connects to its peers in the first collective of a size, and blocks meanwhile.
+            _finish(streams.task(action), timeout)
 
     def _started(self) -> int:
         """The backend's count holds even if an interrupt came between the launch and our own note of it."""
@@ -174,20 +185,16 @@ class Series:
             return self._launched
         return (distributed.operations_issued(self.group) or 0) - self._first_number
 
-    def _start(self, row: torch.Tensor, timeout: float) -> None:
-        def launch() -> None:
-            is_shared = self._through is self.group
-            with distributed.watchdog_delayed(self.group, self._timeout) if is_shared else contextlib.nullcontext():
-                self._works.append(distributed.start_all_gather(self.rows.view(-1), row, self._through))
+    def _launch(self, row: torch.Tensor) -> None:
+        is_shared = self._through is self.group
+        patience = distributed.watchdog_delayed(self.group, self._timeout) if is_shared else contextlib.nullcontext()
+        with self._launching, patience:
+            if self._has_ended:  # Given up on, before this thread got here.
+                return
+            self._works.append(distributed.start_all_gather(self.rows.view(-1), row, self._through))
             self._launched += 1
             if is_shared and (number := distributed.operations_issued(self.group)) is not None:
                 _unfinished[self.group] = _Unfinished(self._works, number, len(row))
-
-        if self.rows.is_cpu or self._launched:
-            launch()
-        else:  # NCCL connects to its peers in the first collective of a size, and blocks meanwhile.
-            self._launch = streams.task(launch)
-            _finish(self._launch, timeout)
 
     def _complete(self, timeout: float) -> None:
         try:
@@ -199,10 +206,6 @@ class Series:
             _broken.add(self.group)
             raise RankError(f"The connection to another rank failed: {error}") from error
         self._works.clear()
-        if stopped := _ranks_with_flag(self.rows[:, -1].tolist()):
+        if stopped := [rank for rank, flag in enumerate(self.rows[:, -1].tolist()) if flag]:
             self._has_ended = True
             raise StoppedError(f"Rank(s) {stopped} of the process group stopped the gather.")
-
-
-def _ranks_with_flag(flags: Iterable[int]) -> list[int]:
-    return [rank for rank, flag in enumerate(flags) if flag]

@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from datetime import timedelta
 from numbers import Real
 from typing import Generic, TypeVar
@@ -41,17 +42,32 @@ def poll(condition: Callable[[], object], seconds: float, shortest: float = 0.00
 class Task(Generic[T]):
     """A blocking call on a thread of its own, so that the caller can give up on it, and Ctrl-C is heard."""
 
-    def __init__(self, action: Callable[[], T]) -> None:
-        self._done = threading.Event()
+    def __init__(self, action: Callable[[], T], *, start: bool = True) -> None:
+        self._done, self._claimed = threading.Event(), threading.Lock()
         self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, args=(action,), name="deepspeed_clean", daemon=True)
+        self._action: Callable[[], T] | None = action
+        self._thread = threading.Thread(target=self._run, name="deepspeed_clean", daemon=True)
+        if start:
+            self.start()
+
+    def start(self) -> None:
         try:
             self._thread.start()
         except RuntimeError:  # Python 3.12 starts no threads in an `atexit` handler.
-            self._run(action)
+            self._run()
 
-    def _run(self, action: Callable[[], T]) -> None:
+    def cancel(self) -> None:
+        """Make sure that the call never begins, unless it has. An interrupt can leave that open."""
+        self._action = None
+        self._run()
+
+    def _run(self) -> None:
+        if not self._claimed.acquire(blocking=False):
+            return
         try:
+            action, self._action = self._action, None
+            if action is None:
+                raise CancelledError
             self._value = action()
         except BaseException as error:  # noqa: BLE001 - `result` raises it
             self._error = error
@@ -65,7 +81,7 @@ class Task(Generic[T]):
         while not self._done.wait(min(deadline - time.monotonic(), longest)):
             if time.monotonic() >= deadline:
                 return False
-        if self._thread.ident is not None:
+        if self._thread.is_alive():
             self._thread.join()
         return True
 

@@ -55,6 +55,7 @@ class Ballot:
     def took_place(self, seconds: float) -> bool | None:
         """Calls the meeting off if it is still open. None if the store does not say."""
         self._stop.set()
+        self._task.cancel()
         return None if not self._task.wait(seconds) or self.is_store_lost else self._task.error is None
 
     @property
@@ -133,7 +134,9 @@ class Meeting:
             step=self._step,
             while_waiting=while_waiting,
         )
-        self.latest = Ballot(self._start(attendance.run), attendance.stop)
+        task = self._task(attendance.run, start=False)
+        self.latest = Ballot(task, attendance.stop)  # First, so that no interrupt can leave a vote unaccounted for.
+        task.start()
         meeting, (topics, verdict) = self.latest.result(seconds)
         self.call = self.call or meeting
         if len(topics) > 1:
@@ -149,7 +152,7 @@ class Meeting:
             call = self.call or self._call_before_interrupt()
             if call is not None and not isinstance(error, AbsentError | RankFailedError):
                 reason = f"Rank {self.rank} failed to {action}: {type(error).__name__}: {error}"[:_LONGEST_REASON]
-                self._start(lambda: protocol.report_failure(self._store, call, reason)).wait(GRACE)
+                self._task(lambda: protocol.report_failure(self._store, call, reason)).wait(GRACE)
             raise
 
     def raise_failure(self, otherwise: str) -> NoReturn:
@@ -158,15 +161,15 @@ class Meeting:
         def reason() -> str | None:
             return protocol.failure_of(self.call or "", protocol.read_state(self._store))
 
-        task = self._start(lambda: reason() if poll(reason, GRACE) else None)
+        task = self._task(lambda: reason() if poll(reason, GRACE) else None)
         raise RankFailedError((task.wait(2 * GRACE) and not task.error and task.result()) or otherwise)
 
     def _call_before_interrupt(self) -> str | None:
-        return self.latest.result(0)[0] if self.latest is not None and self.latest.took_place(0) else None
+        return self.latest.result(0)[0] if self.latest is not None and self.latest.took_place(GRACE / 2) else None
 
-    def _start(self, action: Callable[[], Any]) -> Task[Any]:
+    def _task(self, action: Callable[[], Any], *, start: bool = True) -> Task[Any]:
         def in_turn() -> Any:
             with self._lock:
                 return action()
 
-        return Task(in_turn)
+        return Task(in_turn, start=start)

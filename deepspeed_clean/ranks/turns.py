@@ -1,5 +1,6 @@
 """Threads that release different models take turns, in the same order on every rank."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -37,16 +38,18 @@ def take(attempt: Callable[[], T], timeout: float) -> T:
     """Run the attempt while no other thread runs one, and again for as long as it raises OutOfTurnError."""
     deadline, thread = time.monotonic() + timeout, threading.get_ident()
     try:
-        while _lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
+        while True:
             try:
+                if not _lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
+                    raise RankError(f"Another thread's teardown did not end within the timeout of {timeout:g} s.")
                 return _while_chosen(attempt, deadline)
             except OutOfTurnError as error:
                 if time.monotonic() + 2 * _PAUSE >= deadline:
                     raise RankError(str(error)) from None
             finally:
-                _lock.release()
+                with contextlib.suppress(RuntimeError):  # It was not acquired.
+                    _lock.release()
             time.sleep(_PAUSE)
-        raise RankError(f"Another thread's teardown did not end within the timeout of {timeout:g} s.")
     finally:
         _waiting.pop(thread, None)
 

@@ -13,6 +13,7 @@ from torch import nn
 from .._compat import census, parameters, partitions, pytorch, quantized
 from .._compat.accelerator import HOST
 from ..memory import packing
+from ..reports import format_bytes
 from . import guards, pending, recover
 from .preflight import Plan
 from .target import Target, modules_in
@@ -94,8 +95,12 @@ def discard(target: Target, plan: Plan, holders: Holders, ceiling: int) -> None:
     _hand_over([param for param in target.params if param in kept], plan, ceiling)
     for module in (*holders.other_modules, *holders.shared_layers):
         guards.update_sharded(module)
-    if holders.for_other_models:
-        plan.notes.append(f"{len(holders.for_other_models)} parameters were left to another model that has them too.")
+    if kept:
+        size = format_bytes(sum((partitions.shard(p) if partitions.is_partitioned(p) else p).nbytes for p in kept))
+        plan.notes.append(
+            f"{len(kept)} parameters ({size}) keep their values, because something outside the model holds them, such "
+            "as another model or the list that was made for the optimizer. They go when that does."
+        )
 
     for layer in target.quantized_layers:
         quantized.follow_weight(layer) if layer in holders.shared_layers else quantized.forget_side_tensors(layer)

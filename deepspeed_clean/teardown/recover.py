@@ -14,6 +14,7 @@ from .._compat.spread import Spread
 from ..errors import DoesNotFitError, RankError
 from ..memory import caches, packing, paging, room
 from ..ranks.collectives import StoppedError
+from ..ranks.deadlines import GRACE
 from ..ranks.gather import Gather
 from ..ranks.meeting import Ballot, Meeting, StoreLostError
 from . import fit, guards, pending, progress
@@ -107,7 +108,7 @@ def make_whole(target: Target, plan: Plan, for_others: Collection[nn.Parameter])
         if plan.destination is None:
             raise
     finally:
-        _conclude(target.model, 0)
+        _conclude(target.model, GRACE / 2)
 
 
 def _make_room(needed: fit.Sizes, plan: Plan) -> fit.Demand:
@@ -151,7 +152,7 @@ def _in_step(gathers: list[Gather], meeting: Meeting) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        has_met = meeting.latest not in (None, earlier) and meeting.latest and meeting.latest.took_place(0)
+        has_met = meeting.latest not in (None, earlier) and meeting.latest and meeting.latest.took_place(GRACE / 2)
         for gather in gathers if has_met and not isinstance(error, DoesNotFitError) else ():
             gather.series.abandon()
         if isinstance(error, StoppedError):

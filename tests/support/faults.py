@@ -61,16 +61,16 @@ def raising(error):
 def at_event(number, action, files=PACKAGE):
     """Run the action at one of the points where Python would handle a signal: a call, or the end of a built-in's.
 
-    Yields a list that gets the number of such points in these files, and where the action ran.
+    `number` counts all points, or is a place and which time it is reached.
+    Yields a list that gets the place of each such point in these files.
     """
-    seen = [0, None]
+    seen = []
 
     def profile(frame, event, _):
         code = frame.f_code
         if event in ("call", "c_return") and code.co_filename.startswith(files) and not code.co_flags & 0x20:
-            seen[0] += 1
-            if seen[0] == number:
-                seen[1] = f"{code.co_filename}:{frame.f_lineno}"
+            seen.append(f"{code.co_filename}:{frame.f_lineno}")
+            if len(seen) == number or (seen[-1], seen.count(seen[-1]) if type(number) is tuple else 0) == number:
                 action()
 
     sys.setprofile(profile)

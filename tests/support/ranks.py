@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import importlib.metadata
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -17,6 +18,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 
 HAS_GPU = torch.cuda.is_available()
 BACKEND = "nccl" if HAS_GPU else "gloo"
@@ -31,8 +33,7 @@ os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ[
 
 _side_store = None
 _context = multiprocessing.get_context("forkserver")
-# With a GPU, importing DeepSpeed may start the driver, which does not survive a fork.
-_ON_A_CPU = [
+_DEEPSPEED = [
     "deepspeed",
     # The first engine imports these. The server passes over any that a release lacks.
     "deepspeed.module_inject.auto_ep_layer",
@@ -43,11 +44,12 @@ _ON_A_CPU = [
     "deepspeed_clean.watching",
     "hypothesis",
     "lightning",
-    "peft",
-    "transformers.models.llama.modeling_llama",
-    "transformers.trainer",
 ]
-_context.set_forkserver_preload(["pytest", "torch", "torch._inductor.compile_fx", *([] if HAS_GPU and not os.environ.get("PRELOAD") else _ON_A_CPU)])
+_HUGGING_FACE = ["peft", "transformers.models.llama.modeling_llama", "transformers.trainer"]
+# The CUDA driver does not survive a fork. Importing PEFT starts it, and so may DeepSpeed before 0.20.
+_IS_FORK_SAFE = Version(importlib.metadata.version("deepspeed")) >= Version("0.20")
+_PRELOADED = _DEEPSPEED * _IS_FORK_SAFE if HAS_GPU else [*_DEEPSPEED, *_HUGGING_FACE]
+_context.set_forkserver_preload(["pytest", "torch", "torch._inductor.compile_fx", *_PRELOADED])
 
 
 def run(function, *args, ranks=1, joining=None, **kwargs):

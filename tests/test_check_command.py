@@ -7,7 +7,7 @@ import sys
 from deepspeed_clean import cli
 from deepspeed_clean.cli import check, check_side
 from deepspeed_clean.reports import CheckReport
-from deepspeed_clean.teardown import steps
+from deepspeed_clean.teardown import steps, verify
 
 from support import installs
 from support.measure import MIB
@@ -37,6 +37,7 @@ def test_stock_leaks_and_patched_does_not(tmp_path):
 
 def test_a_leak_on_the_patched_side_fails_it(ranks):
     steps.empty_engines = lambda target: None
+    verify.result = lambda *args: None  # It would notice first.
     check_side.CONFIGURATIONS = {"ZeRO-2": {"stage": 2}}
     check._run_side = lambda side: check_side.run(patched=side == "patched")
 

@@ -85,6 +85,7 @@ def test_the_notebook_frees_what_its_last_traceback_holds(ranks):
     kernel = code.InteractiveInterpreter()
     for cell in (define, retry):  # Loads what loads on first use.
         kernel.runcode(cell)
+    torch.nn.Linear(1024, 1024)(torch.ones(2048, 1024))  # On some processors, 6 MiB stay allocated for this shape.
     start, first_loss = measure.settled(), kernel.locals.pop("loss")
 
     kernel.runcode(fail)

@@ -31,6 +31,7 @@ def demand(machine="a", needed=60, freed=0, sharers=1, limit="host memory"):
         needed={"host": needed, "device": 0},
         freed={"host": freed, "device": 0},
         room={"host": 10**6, "device": 0},
+        device="cpu",
         machine=machine,
         hostname="the same in every container",
         limits={limit: (100, sharers)} if needed else {},

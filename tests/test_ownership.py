@@ -60,6 +60,17 @@ def test_another_model_keeps_what_it_shares(ranks, mode, setup, shares):
     assert is_dropped(mode) == (model.layers[0].weight.numel() == 0)
 
 
+@pytest.mark.parametrize("shares", ["a parameter", "a layer"])
+def test_what_two_engines_share_goes_when_both_are_discarded(ranks, shares):
+    first, second = Setup(2).model(), Setup(2).model()
+    second.frozen = second.frozen if shares == "a parameter" else first.frozen
+    second.frozen.weight = first.frozen.weight
+    for run in [Setup(2).trained(model) for model in (first, second)]:
+        assert second.frozen.weight.numel()
+        deepspeed_clean.release(run.engine, weights="discard")
+    assert not any(param.numel() for model in (first, second) for param in model.parameters())
+
+
 def test_a_frozen_zero3_parameter_that_the_caller_holds_comes_back_whole(ranks):
     run = Setup(3).trained()
     frozen, expected = run.model.frozen.weight, weights(run.model)["frozen.weight"]

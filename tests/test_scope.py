@@ -16,6 +16,7 @@ from support.training import Setup, assert_weights, weights
 
 @one_and_two_ranks
 def test_it_releases_engines_that_the_user_never_sees(ranks):
+    warm_up(Setup(2))  # It may use another process group, whose first use makes NCCL take host memory.
     start = warm_up(Setup(3))
     original_destroy = deepspeed.DeepSpeedEngine.destroy
     models = [Setup(0).model(**LARGE) for _ in range(2)]

@@ -40,7 +40,7 @@ def joining(host):
 
 
 def test_the_traffic_of_1024_ranks_is_linear(host):
-    verdicts, nbytes, keys, _ = runner.run(crowd.meet, host, 1024)[0]
+    verdicts, nbytes, keys, _ = runner.run(crowd.meet, host, 1024, joining=host.joining)[0]
     assert verdicts == [1024] * 1024
     # Each message goes in once and comes out once. The rest is polling, which depends on the machine's speed.
     assert nbytes < 30 * 1024 * crowd.MEETINGS * len(crowd.MESSAGE)

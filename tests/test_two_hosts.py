@@ -15,6 +15,7 @@ from deepspeed_clean import DeepSpeedCleanError, NoWeightsError
 from support import ranks as runner
 from support.faults import at_all_gather, in_small_messages, within
 from support.setups import over, two_ranks
+from support.stores import NO_LOOKUPS
 from support.training import Setup, assert_weights, masters, weights
 
 LINK = "link0"
@@ -28,7 +29,7 @@ def ip(*words):
 def join(hosts, rank, world, folder):
     with open(f"/run/netns/{hosts[rank]}") as namespace:
         assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-    os.environ.update(GLOO_SOCKET_IFNAME=LINK, NCCL_SOCKET_IFNAME=LINK)
+    os.environ.update(NO_LOOKUPS, GLOO_SOCKET_IFNAME=LINK, NCCL_SOCKET_IFNAME=LINK)
     store = dist.TCPStore(ADDRESSES[0], 29500, world, rank == 0, timedelta(seconds=runner.SECONDS))
     runner.join(rank, world, folder, store=store)
 

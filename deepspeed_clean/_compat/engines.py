@@ -167,6 +167,10 @@ def mark_half_built(engine: Any, model: nn.Module) -> None:
     vars(engine).update(module=model, _is_half_built=True)
 
 
+def is_half_built(engine: Any) -> bool:
+    return "_is_half_built" in vars(engine)
+
+
 def retire(engine: Any, refuse: Callable[..., NoReturn]) -> None:
     """Keep an engine from training. What it holds, such as its optimizer state, can still be read.
 
@@ -198,7 +202,7 @@ def stock_destroy(copy: Any, others: Iterable[Any]) -> None:
         workspace: Any = getattr(DeepSpeedTransformerInference, "workspace", None)
         if hasattr(workspace, "release_workspace") and not any(isinstance(o, InferenceEngine) for o in others):
             workspace.release_workspace()
-    elif "_is_half_built" not in vars(copy):
+    elif not is_half_built(copy):
         DeepSpeedEngine.destroy(copy)
 
 

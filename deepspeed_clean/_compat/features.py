@@ -6,7 +6,7 @@ import torch.distributed as dist
 from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
 from torch import nn
 
-from . import engines
+from . import engines, parameters
 
 _ZENFLOW = (
     "selected_indices",
@@ -31,17 +31,18 @@ _TENSOR_PARALLEL = (
     "ds_is_replaced_module",
     "ds_autotp_universal_checkpoint_meta",
 )
-_MUON = ("use_muon", "muon_num_heads", "muon_head_dim")
-OPTIONAL_NAMES = (*_ZENFLOW, *_TENSOR_PARALLEL, *_MUON, "comm_dtype", "param_id")
+# Not Muon's: `deepspeed.initialize` sets those before it builds the engine, so they would look like the user's.
+OPTIONAL_NAMES = (*_ZENFLOW, *_TENSOR_PARALLEL, "comm_dtype", "param_id")
 
 
 def parameter_attributes(engine: Any) -> set[str]:
     """Names that are DeepSpeed's only under this engine's configuration; otherwise the user set them."""
     state = vars(engine)
     config = state.get("_config")
-    names: set[str] = set()
+    # A constructor that failed leaves these without the signs by which they are otherwise known as DeepSpeed's.
+    names = set(parameters.FLAT_OPTIMIZER_NAMES if engines.is_half_built(engine) else ())
     if getattr(config, "optimizer_name", None) == "muon":
-        names.update(_MUON)
+        names |= {"use_muon", "muon_num_heads", "muon_head_dim"}
     if getattr(config, "torch_autocast_enabled", False):
         names.add("comm_dtype")
     if engines.wrapper_of(engine).get("zenflow"):

@@ -23,6 +23,7 @@ _FLAT_OPTIMIZER = (
     "get_full_hp_param",  # Last, because it shows that the others are DeepSpeed's.
 )
 _ZERO12 = ("param_idx_in_group", "grad_accum")
+FLAT_OPTIMIZER_NAMES = (*_FLAT_OPTIMIZER, *_ZERO12)
 _ZERO3_ENGINE = ("_z3_optimizer", "ds_z3_leaf_module", "_ds_z3_eager_fallback_owner")
 
 # ZeRO-3 sets this first, and it is removed last.
@@ -91,7 +92,7 @@ def has_lost_its_shard(param: Any) -> bool:
 
 def user_attributes(params: Iterable[torch.Tensor], optional: Collection[str]) -> dict[torch.Tensor, dict[str, Any]]:
     """Of parameters that no engine has touched, the attributes that a new one may overwrite."""
-    names = {*_FLAT_OPTIMIZER, *_ZERO12, *_ZERO3_ENGINE, *_SHARD, *_SHARD_FUNCTIONS, *optional}
+    names = {*FLAT_OPTIMIZER_NAMES, *_ZERO3_ENGINE, *_SHARD, *_SHARD_FUNCTIONS, *optional}
     untouched = (p for p in params if vars(p) and not views_a_flat_buffer(p) and not has_zero3_attributes(p))
     return {p: found for p in untouched if (found := {name: vars(p)[name] for name in names & vars(p).keys()})}
 
@@ -112,17 +113,17 @@ def _drop(param: torch.Tensor, names: Iterable[str]) -> None:
         del state[name]
 
 
-def strip_flat_optimizer(param: torch.Tensor, *, trained: bool = False) -> None:
+def strip_flat_optimizer(param: torch.Tensor) -> None:
     """A name goes only where DeepSpeed put it there: `grad_accum` can be a user's too."""
     if all(map(vars(param).__contains__, _ZERO12)):
         _drop(param, _ZERO12)
-    if trained or views_a_flat_buffer(param):
+    if views_a_flat_buffer(param):
         _drop(param, _FLAT_OPTIMIZER)
 
 
-def strip_engine(param: Any, optional: Collection[str], *, in_flat_buffer: bool) -> None:
+def strip_engine(param: Any, optional: Collection[str]) -> None:
     """Remove an engine's attributes. A ZeRO-3 parameter is left as `zero.Init` makes it."""
-    strip_flat_optimizer(param, trained=in_flat_buffer)
+    strip_flat_optimizer(param)
     _drop(param, (*_ZERO3_ENGINE, *optional) if has_zero3_attributes(param) else optional)
     pytorch.remove_gradient_hooks(param, closures.is_engine_hook)
     if partitions.is_partitioned(param):

@@ -158,10 +158,15 @@ def repartition(param: Any, *, write: bool) -> None:
     if is_gathered(param):
         if write and nvme.is_on_disk(param):  # DeepSpeed would write to a buffer that the shard may no longer have.
             _set_shard(param, nvme.read_shard(param))
-        if distributed.is_alive(group_of(param)):
+        is_simple = is_in_memory(param) and secondary_shard(param) is None and not is_transposed(param)
+        # DeepSpeed's way is several times as slow, and asks the process group, which may be gone, for its rank.
+        if not is_simple and distributed.is_alive(group_of(param)):
             param.partition(has_been_updated=write)
-        elif write and is_in_memory(param):  # DeepSpeed would ask the destroyed group for its rank.
-            spread(param).own_elements().copy_(spread(param).own_part_of(param.data))
+        elif write and is_in_memory(param):
+            stored = spread(param)
+            stored.own_elements().copy_(stored.own_part_of(param.data))
+        if param.is_cuda:  # It was gathered on another stream.
+            param.data.record_stream(torch.cuda.current_stream())
     if param.numel():  # Also an abandoned prefetch, or the placeholder of a leaf module.
         param.data = param.data.new_empty(0)
     param.ds_status = ZeroParamStatus.NOT_AVAILABLE

@@ -50,11 +50,11 @@ def _rows(spreads: Sequence[Spread], rank: int, width: int) -> Iterator[list[_Pi
 
 
 class Gather:
-    """The gather of the tensors of one process group. Its buffer is hardly larger than the largest of them."""
+    """The gather of the tensors of one process group. Its buffers take what the largest does in 16 bits."""
 
     def __init__(self, group: dist.ProcessGroup, spreads: Sequence[Spread], timeout: float, private: bool) -> None:
-        largest = max(spread.nbytes for spread in spreads)
-        widest = max(min(max(largest, _SMALLEST_MESSAGE), _LARGEST_MESSAGE) // group.size(), 1)
+        largest = 2 * max(spread.shape.numel() for spread in spreads)
+        widest = max(min(max(largest, _SMALLEST_MESSAGE), _LARGEST_MESSAGE) // (group.size() + 1), 1)
         longest = max(sum(len(s.span(rank)) * s.dtype.itemsize for s in spreads) for rank in range(group.size()))
         count = -(-longest // widest)
         self._spreads, self._width = spreads, -(-longest // max(count, 1))

@@ -75,7 +75,7 @@ def _other_models(target: Target) -> tuple[list[nn.Module], list[nn.Module]]:
     layers: list[nn.Module] = []
     others = []
     for module in census.instances(nn.Module):
-        if module in own or census.is_engine(module) or "_modules" not in vars(module):
+        if module in own or census.is_engine(module) or "_modules" not in vars(module) or guards.is_discarded(module):
             continue
         shared = own.intersection(pytorch.children_of(module))
         # A wrapper of the whole model, such as PEFT's or a LightningModule, is not another model.
@@ -103,9 +103,13 @@ def discard(target: Target, plan: Plan, holders: Holders, ceiling: int) -> None:
         )
 
     for layer in target.quantized_layers:
-        quantized.follow_weight(layer) if layer in holders.shared_layers else quantized.forget_side_tensors(layer)
+        if layer not in holders.shared_layers:
+            quantized.forget_side_tensors(layer)
     target.leave(holders.shared_layers)
-    replaced = [*(p for p in target.params if p in kept or not pytorch.is_ordinary(p)), *target.buffers]
+    replaced: list[torch.Tensor] = [
+        param for param in target.params if param in kept or not pytorch.is_ordinary(param)
+    ]
+    replaced += (*target.shared_params, *target.buffers)
     target.replace({tensor: _empty(tensor) for tensor in replaced if not tensor.is_meta})
     for param in target.params:
         parameters.strip_shard(param)

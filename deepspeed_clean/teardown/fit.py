@@ -28,6 +28,7 @@ class Demand(TypedDict):
     needed: Sizes
     freed: Sizes  # What teardown frees before it needs anything.
     room: Sizes  # What this process alone may take.
+    device: str
     machine: str
     hostname: str
     limits: dict[str, tuple[int, int]]  # For each limit on host memory, the room, and the ranks that share it.
@@ -71,6 +72,7 @@ def demand(needed: Sizes, freed: Sizes | None = None, *, outsiders: bool = False
         needed=needed,
         freed=freed or {"host": 0, "device": 0},
         room={"host": room.in_address_space(), "device": room.on_device(accelerator.device())},
+        device=str(accelerator.device()),
         machine=hosts.identity(),
         hostname=socket.gethostname(),
         limits={name: (left, room.ranks_under(name) if most > left else 1) for name, left in limits.items()},
@@ -100,7 +102,7 @@ def shortage(demands: Iterable[Demand], pick: Callable[[Iterable[int]], int] = m
     for each in demands:
         for side, needed in each["needed"].items():
             if needed > (available := each["room"][side] + each["freed"][side]):
-                return _describe(needed, f"{side} memory", available)
+                return _describe(needed, f"{'host' if side == 'host' else each['device']} memory", available)
         for name in each["limits"]:
             sharing[each["machine"], name].append(each)
     for (_, name), here in sharing.items():

@@ -73,14 +73,13 @@ def track_groups(target: Target) -> None:
 
 def clean_parameters(target: Target, *, keep_gradients: bool) -> None:
     optional = {name for facts in target.engines for name in facts.optional_names}
-    flat = {param for facts in target.engines if facts.stage in (1, 2) for param in facts.trained}
     users = {param: kept for facts in target.engines for param, kept in facts.user_attributes.items()}
     for param in target.params:
         if param in users:
             parameters.keep_for_user(param, users[param])
         if not keep_gradients:
             param.grad = None
-        parameters.strip_engine(param, optional, in_flat_buffer=param in flat)
+        parameters.strip_engine(param, optional)
 
 
 def leave_shared_layers(target: Target) -> None:

@@ -1,5 +1,6 @@
 """Many simulated ranks, each a thread with its own connection to a real store."""
 
+import os
 import resource
 import sys
 import time
@@ -16,6 +17,7 @@ MEETINGS = 4  # As many as a teardown that gathers has.
 def meet(host, size):
     """Returns each rank's last verdict, the bytes through the store, the keys left, and the seconds."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    os.environ.update(stores.NO_LOOKUPS)
     sys.setswitchinterval(1)  # Otherwise each thread that waits for the GIL wakes 200 times a second.
     clients = [host.connect() for _ in range(size)]
     keys = clients[0].num_keys()

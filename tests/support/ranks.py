@@ -25,8 +25,6 @@ BACKEND = "nccl" if HAS_GPU else "gloo"
 SECONDS = int(os.environ.get("SECONDS_PER_TEST", 600))
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-# For its log, a TCP store asks a name server about each connection, which can take 5 s. This sends no query.
-os.environ["RES_OPTIONS"] = "attempts:0"
 # Otherwise the server's imports start the CUDA driver. DeepSpeed 0.20 sets this too, and 0.18 does not.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])

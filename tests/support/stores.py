@@ -13,6 +13,9 @@ import torch.distributed as dist
 
 from . import ranks
 
+# For its log, a TCP store asks a name server about each connection, which can take 5 s. This sends no query.
+NO_LOOKUPS = {"RES_OPTIONS": "attempts:0"}
+
 _SERVER = """
 import resource, socket, sys, torch.distributed as dist
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -43,12 +46,15 @@ class Host(NamedTuple):
 
 
 def _join(host, rank, world, folder):
+    os.environ.update(NO_LOOKUPS)
     ranks.join(rank, world, folder, store=host.connect())
 
 
 @contextlib.contextmanager
 def host():
-    with subprocess.Popen([sys.executable, "-c", _SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+    with subprocess.Popen(
+        [sys.executable, "-c", _SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | NO_LOOKUPS
+    ) as server:
         try:
             yield Host(server.pid, int(server.stdout.readline()))
         finally:

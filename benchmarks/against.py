@@ -18,7 +18,7 @@ from support import ranks
 from support.training import Setup, device
 
 CASES = [(2, "device"), (3, "cpu"), (3, "device"), (3, "discard")]
-SIZES = {"width": 2048, "depth": 64} if ranks.HAS_GPU else {"width": 512, "depth": 64}
+SIZES = {"width": 2048, "depth": 64} if ranks.HAS_GPU else {"width": 512, "depth": 16}
 
 
 def measure(repeats):

@@ -115,7 +115,8 @@ def _drop(param: torch.Tensor, names: Iterable[str]) -> None:
 
 def strip_flat_optimizer(param: torch.Tensor) -> None:
     """A name goes only where DeepSpeed put it there: `grad_accum` can be a user's too."""
-    if all(map(vars(param).__contains__, _ZERO12)):
+    is_bf16_optimizers = "_hp_grad" in vars(param) and "param_idx_in_group" not in vars(param)
+    if views_a_flat_buffer(param) and not is_bf16_optimizers:
         _drop(param, _ZERO12)
     if views_a_flat_buffer(param):
         _drop(param, _FLAT_OPTIMIZER)

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 
 import pytest
 
@@ -24,6 +25,10 @@ class TestSeriesAlone:
 
         run.engine.destroy(full=True)
 
-        assert measure.uncached() - start - 2 * measure.size_of(trained.values()) <= 2 * measure.MIB
+        limit = start + 2 * measure.size_of(trained.values()) + 2 * measure.MIB
+        deadline = time.monotonic() + 5
+        while measure.uncached() > limit and time.monotonic() < deadline:
+            time.sleep(0.01)  # A gloo thread lets go of a collective's tensors only after it has woken the caller.
+        assert measure.uncached() <= limit
         assert_weights(run.model, trained)
         assert "deepspeed_clean" not in sys.modules

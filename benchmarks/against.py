@@ -1,4 +1,4 @@
-"""The time of a teardown with this checkout, over that with another. The two take turns, each in fresh ranks."""
+"""The time of a teardown with this checkout, over that with another commit. The two take turns, in fresh ranks."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -14,9 +15,11 @@ import torch.distributed as dist
 
 import deepspeed_clean
 
-from support import ranks
-from support.training import Setup, device
+from benchmarks import tables
+from rig import ranks
+from rig.training import Setup, device
 
+ROOT = Path(__file__).resolve().parents[1]
 CASES = [(2, "device"), (3, "cpu"), (3, "device"), (3, "discard")]
 SIZES = {"width": 2048, "depth": 64} if ranks.HAS_GPU else {"width": 512, "depth": 16}
 
@@ -40,32 +43,38 @@ def measure(repeats):
 
 
 def in_checkout(folder, count, repeats):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])}
-    command = [sys.executable, __file__, str(folder), f"--ranks={count}", f"--repeats={repeats}", "--measure"]
+    """The folder comes first on the path, as the working directory, and this checkout's rig after it."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-m", __spec__.name, "", f"--ranks={count}", f"--repeats={repeats}", "--measure"]
     output = subprocess.run(command, env=environment, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
     return json.loads(output.splitlines()[-1])
 
 
+def ratios(other, count, repeats, turns):
+    times = [[in_checkout(folder, count, repeats) for folder in (ROOT, other)] for _ in range(turns)]
+    for index in range(len(CASES)):
+        ours, theirs = (statistics.median(t for turn in times for t in turn[side][index]) for side in (0, 1))
+        yield f"{ours * 1000:.0f} / {theirs * 1000:.0f} = {ours / theirs:.2f}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("other", type=Path, help="a folder with another version of the package")
-    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("commit", help="the one to compare with")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--turns", type=int, default=2)
     parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
-        assert Path(deepspeed_clean.__file__).parents[1] == arguments.other
-        print(json.dumps(ranks.run(measure, arguments.repeats, ranks=arguments.ranks)[0]))
+        assert Path(deepspeed_clean.__file__).parents[1] == Path.cwd()
+        print(json.dumps(ranks.run(measure, arguments.repeats, ranks=arguments.ranks[0])[0]))
         return
-    os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, os.environ["PYTHONPATH"].split(os.pathsep)))
-    folders = (Path(__file__).resolve().parents[1], arguments.other.resolve())
-    turns = [
-        [in_checkout(each, arguments.ranks, arguments.repeats) for each in folders] for _ in range(arguments.turns)
-    ]
-    for index, (stage, mode) in enumerate(CASES):
-        ours, other = (statistics.median(t for turn in turns for t in turn[side][index]) for side in (0, 1))
-        print(f"ZeRO-{stage}, {mode}: {ours * 1000:.0f} ms over {other * 1000:.0f} ms = {ours / other:.2f}")
+    with tempfile.TemporaryDirectory() as other:
+        archive = subprocess.check_output(["git", "archive", arguments.commit, "deepspeed_clean", "csrc"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", other], input=archive, check=True)
+        columns = [list(ratios(other, count, arguments.repeats, arguments.turns)) for count in arguments.ranks]
+    names = [f'ZeRO-{stage}, `"{mode}"`' for stage, mode in CASES]
+    tables.save("against", [("ms", *(f"{n} rank(s)" for n in arguments.ranks)), *zip(names, *columns, strict=True)])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Full teardown beside the stock recipe, accelerate's `free_memory`, and a fresh process for each trial.
 
-Each method runs the same trials, one after the other in one process. It writes results.json and two plots.
+Each method runs the same trials, one after the other in one process. The raw figures and two plots go to `--out`.
 """
 
 import argparse
@@ -21,15 +21,13 @@ from pathlib import Path
 from unittest import mock
 
 import deepspeed
-import psutil
 import torch
 
 import deepspeed_clean
 from deepspeed_clean.teardown import runner
 
-import plots
-import trials
-from support import measure, ranks
+from benchmarks import plots, tables, trials
+from rig import measure, ranks
 
 SETUPS = {f"zero{stage}": (stage, False) for stage in range(4)}
 SETUPS |= {f"zero{stage}-offload": (stage, True) for stage in (1, 2, 3)}
@@ -110,7 +108,7 @@ def in_this_process(arguments, setup, method):
 def in_a_fresh_process(arguments, setup):
     """It leaves nothing, not even the model. Its teardown is the time from the end of training to its exit."""
     started = time.time()
-    command = [sys.executable, __file__, "--one-trial", "--size", arguments.size, "--setups", setup]
+    command = [sys.executable, "-m", __spec__.name, "--one-trial", "--size", arguments.size, "--setups", setup]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     ended, trained = time.time(), float(output.rpartition("trained at ")[2].split()[0])
     rate = 60 / (ended - started)
@@ -129,6 +127,46 @@ def show(result):
         print("  slowest steps:", ", ".join(f"{name} {1000 * seconds:,.0f} ms" for name, seconds in slowest))
 
 
+def label(setup):
+    return setup.replace("zero", "ZeRO-").replace("-offload", ", offload")
+
+
+def left(result, *names):
+    return "; ".join(f"{result['left'][-1][name] / measure.MIB:,.0f}" for name in names)
+
+
+def save_tables(results):
+    """With offload a GPU's memory is not the question, so those setups get a table of their own there."""
+    release = deepspeed.__version__
+    pinned = [each for each in results if ranks.HAS_GPU and SETUPS[each["setup"]][1]]
+    if pinned:
+        rows = [("", "Method", "MiB pinned", "RSS", "ms", "Of that, returning host memory", "Trials a minute")]
+        for each in filter(lambda each: each["left"], pinned):
+            returning = each["steps"].get("return host memory")
+            times = f"{1000 * each['seconds']:,.0f}", f"{1000 * returning:,.0f}" if returning else ""
+            sizes = left(each, "pinned"), left(each, "rss")
+            rows.append((label(each["setup"]), each["method"], *sizes, *times, f"{each['trials_per_minute']:.1f}"))
+        tables.save("offload", rows, release)
+    by_setup = defaultdict(dict)
+    for each in results:
+        if each not in pinned:
+            by_setup[label(each["setup"])][each["method"]] = each
+    if not by_setup:
+        return
+    methods = list(next(iter(by_setup.values())))
+    kept = [method for method in methods if method != FRESH]
+    counters = ("allocated", "reserved") if ranks.HAS_GPU else ("heap", "rss")
+    rows = [(setup, *(left(row[method], *counters) for method in kept)) for setup, row in by_setup.items()]
+    tables.save("left", [(f"MiB: {'; '.join(counters)}", *kept), *rows], release)
+    rows = [("ms; trials a minute", *methods, "full / stock, dropped")]
+    for setup, row in by_setup.items():
+        cells = (f"{1000 * each['seconds']:,.0f}; {each['trials_per_minute']:.1f}" for each in row.values())
+        is_compared = {"full", "stock, dropped"} <= row.keys()
+        ratio = f"{row['full']['seconds'] / row['stock, dropped']['seconds']:.2f}" if is_compared else ""
+        rows.append((setup, *cells, ratio))
+    tables.save("time", rows, release)
+
+
 def parse():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", choices=trials.SIZES, default="1B" if ranks.HAS_GPU else "10M")
@@ -141,10 +179,8 @@ def parse():
 
 
 def compare(arguments):
-    processor = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line)
     summary = {
-        "hardware": torch.cuda.get_device_name() if ranks.HAS_GPU else processor.partition(": ")[2],
-        "cores": psutil.cpu_count(),
+        "hardware": tables.hardware(),
         "versions": {
             "python": platform.python_version(),
             "torch": torch.__version__,
@@ -166,6 +202,7 @@ def compare(arguments):
             show(result)
             (arguments.out / "results.json").write_text(json.dumps(summary, indent=1))
     plots.draw(summary, arguments.out)
+    save_tables(summary["results"])
 
 
 def main():

@@ -6,11 +6,10 @@ from itertools import pairwise
 
 import transformers.trainer  # noqa: F401 - its objects make each search of the heap slower
 
-from deepspeed_clean.reports import format_table
-
-from support import ranks
-from support.planted import Cycle, block, watched
-from support.training import Setup
+from benchmarks import tables
+from rig import ranks
+from rig.planted import Cycle, block, watched
+from rig.training import Setup
 
 # What each does after a step, to a list that lasts; and how many steps to run.
 LEAKS = {
@@ -39,7 +38,7 @@ def follow(name):
 
 def main():
     rows = [ranks.run(follow, name)[0] for name in LEAKS]
-    print(format_table([("leak", "verdict", "found at step", "longest step, s"), *rows]))
+    tables.save("detection", [("Leak", "Verdict", "Found at step", "Longest step, s"), *rows])
 
 
 if __name__ == "__main__":

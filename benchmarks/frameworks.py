@@ -2,15 +2,12 @@
 
 import functools
 
-import test_searches
-import test_trl
-
 import deepspeed_clean
-from deepspeed_clean.reports import format_table
 
-from support import hugging_face as hf
-from support import lit, ranks
-from support.leaks import mib_per_run
+from benchmarks import tables
+from rig import hugging_face as hf
+from rig import lit, preferences, ranks
+from rig.leaks import mib_per_run
 
 
 def trainer(stage):
@@ -19,7 +16,7 @@ def trainer(stage):
 
 
 def dpo(stage):
-    made = test_trl.dpo(stage)
+    made = preferences.dpo(stage)
     made.train()
     return made, [made.model, made.ref_model.module], made.deepspeed
 
@@ -50,20 +47,20 @@ def left(start, stage, clean):
 
 def left_by_search(_, stage, clean):
     """From when the first trial loads its model to when the last one does, for each trial."""
-    test_searches.search(stage, 1)
+    hf.search(stage, 1)
     if clean:
         deepspeed_clean.patch()
-    *_, levels = test_searches.search(stage, 5)
+    *_, levels = hf.search(stage, 5)
     return (levels[-1] - levels[0]) / 4
 
 
 def main():
-    rows = [("MiB per run", "ZeRO-2 stock", "cleaned", "ZeRO-3 stock", "cleaned")]
+    rows = [("MiB per run", "ZeRO-2, stock", "released", "ZeRO-3, stock", "released")]
     cases = [(start.__name__, left, start) for start in (trainer, dpo, accelerate, lightning)]
     for name, measure, start in [*cases, ("optuna", left_by_search, None)]:
         found = [ranks.run(measure, start, stage, clean)[0] for stage in (2, 3) for clean in (False, True)]
         rows.append((name, *(f"{mib:.2f}" for mib in found)))
-    print(format_table(rows))
+    tables.save("frameworks", rows)
 
 
 if __name__ == "__main__":

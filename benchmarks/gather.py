@@ -3,7 +3,6 @@
 import argparse
 import gc
 import statistics
-import tempfile
 import time
 
 import deepspeed
@@ -11,13 +10,15 @@ import torch
 
 import deepspeed_clean
 
-from support import ranks
-from trials import SIZES, start
+from benchmarks import tables
+from benchmarks.trials import SIZES, start
+from rig import ranks
 
 GIB = 2**30
 
 
 def seconds(action):
+    torch.distributed.barrier()
     torch.cuda.synchronize()
     started = time.perf_counter()
     result = action()
@@ -43,6 +44,13 @@ def both_ways(size):
     return weights / loop, weights / seconds(lambda: handles.engine.destroy(full=True, weights="cpu"))
 
 
+def medians(size, repeats):
+    gc.unfreeze()
+    deepspeed_clean.patch()
+    loop, ours = map(statistics.median, zip(*(both_ways(size) for _ in range(repeats)), strict=True))
+    return loop, ours, bandwidth(pinned=False), bandwidth(pinned=True)
+
+
 def bandwidth(pinned):
     source, target = torch.ones(GIB, dtype=torch.uint8, device="cuda"), torch.ones(GIB, dtype=torch.uint8)
     target = target.pin_memory() if pinned else target
@@ -53,17 +61,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SIZES, default="1B")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        ranks.join(0, 1, folder)
-        gc.unfreeze()
-        deepspeed_clean.patch()
-        runs = [both_ways(arguments.size) for _ in range(arguments.repeats)]
-        loop, ours = map(statistics.median, zip(*runs, strict=True))
-        print(f"loop {loop:.2f} GiB/s, teardown {ours:.2f} GiB/s: {ours / loop:.1f} times as fast")
-        for name, rate in (("pageable memory that is resident", bandwidth(False)), ("pinned memory", bandwidth(True))):
-            print(f"a copy into {name}: {rate:.1f} GiB/s, of which the teardown reaches {ours / rate:.0%}")
-        torch.distributed.destroy_process_group()
+    if not ranks.HAS_GPU:
+        raise SystemExit("This benchmark needs a CUDA device.")
+    rows = [("Ranks", "Teardown, GiB/s", "Over the loop", "Copy to pageable memory, GiB/s", "To pinned memory")]
+    for count in arguments.ranks:
+        loop, ours, *copies = ranks.run(medians, arguments.size, arguments.repeats, ranks=count)[0]
+        rows.append((count, *(f"{figure:.1f}" for figure in (ours, ours / loop, *copies))))
+    tables.save("gather", rows)
 
 
 if __name__ == "__main__":

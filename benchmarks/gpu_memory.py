@@ -8,10 +8,10 @@ import gc
 import torch
 
 import deepspeed_clean
-from deepspeed_clean.reports import format_table
 
-from support import gpu, ranks
-from support.training import Setup
+from benchmarks import tables
+from rig import gpu, ranks
+from rig.training import Setup
 
 SETUPS = {
     "ZeRO-0": Setup(0),
@@ -35,15 +35,13 @@ def full(run):
 def main():
     if not ranks.HAS_GPU:
         raise SystemExit("This benchmark needs a CUDA device.")
-    columns = ("allocated", "reserved", "pinned", "rss", "peak")
-    rows = [("configuration", "teardown", *columns)]
+    columns = ("allocated", "reserved", "pinned", "rss")
+    rows = [("Stock; full", *columns)]
     for name, setup in SETUPS.items():
-        for tear_down in (stock, full):
-            (left,) = ranks.run(gpu.after, setup, tear_down)
-            size = left.device_weights + left.host_weights
-            rows.append((name, tear_down.__name__, *(f"{getattr(left, column) / size:.2f}" for column in columns)))
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {size / 2**20:.0f} MiB of weights")
-    print(format_table(rows))
+        both = [ranks.run(gpu.after, setup, tear_down)[0] for tear_down in (stock, full)]
+        size = both[1].device_weights + both[1].host_weights
+        rows.append((name, *("; ".join(f"{getattr(each, c) / size:.2f}" for each in both) for c in columns)))
+    tables.save("held", rows)
 
 
 if __name__ == "__main__":

@@ -3,16 +3,15 @@
 Growth is in live bytes (heap, device and pinned) after a collection. Each row has a process of its own.
 """
 
-import argparse
 import os
 import runpy
 
 import deepspeed_clean
-from deepspeed_clean.reports import format_table
 
-from support import measure, ranks
-from support.examples import EXAMPLES
-from support.training import Setup
+from benchmarks import tables
+from rig import measure, ranks
+from rig.examples import EXAMPLES
+from rig.training import Setup
 
 
 def kib_per_engine(cycle, engines):
@@ -23,13 +22,13 @@ def kib_per_engine(cycle, engines):
     return f"{(measure.settled() - start) / engines / 1024:,.1f}"
 
 
-def torn_down(stage):
+def torn_down(stage, counts):
     deepspeed_clean.patch()
 
     def cycle():
         Setup(stage).trained(steps=1).engine.destroy(full=True)
 
-    return [kib_per_engine(cycle, engines) for engines in (20, 100, 100)]
+    return [kib_per_engine(cycle, engines) for engines in counts]
 
 
 def dropped(stage, patched, engines):
@@ -40,18 +39,23 @@ def dropped(stage, patched, engines):
     return kib_per_engine(lambda: sweep["trial"](template, stage), engines)
 
 
+def without_flight_recorder(*arguments):
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
+    ranks.join(*arguments)
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("loop", choices=("teardown", "dropped"))
-    if parser.parse_args().loop == "teardown":
-        rows = [("KiB per engine", "first 20", "next 100", "next 100")]
-        rows += [(f"ZeRO-{stage}", *ranks.run(torn_down, stage)[0]) for stage in (2, 3)]
-    else:
-        rows = [("KiB per engine", "stock", "patched")]
-        for stage in (1, 2, 3):
-            rows.append((f"ZeRO-{stage}", *ranks.run(dropped, stage, False, 3), *ranks.run(dropped, stage, True, 10)))
-    print(f"TORCH_FR_BUFFER_SIZE={os.environ.get('TORCH_FR_BUFFER_SIZE', 'default')}")
-    print(format_table(rows))
+    rows = [("KiB per engine", "First 20 engines", "Next 100", "Next 100", "First 20, flight recorder off")]
+    for stage in (2, 3):
+        unrecorded = ranks.run(torn_down, stage, [20], joining=without_flight_recorder)[0]
+        rows.append((f"ZeRO-{stage}", *ranks.run(torn_down, stage, [20, 100, 100])[0], *unrecorded))
+    tables.save("growth", rows)
+    rows = [("KiB per engine", "Stock", "`patch()`", "`patch()`, flight recorder off")]
+    for stage in (1, 2, 3):
+        stock, patched = ranks.run(dropped, stage, False, 3), ranks.run(dropped, stage, True, 10)
+        unrecorded = ranks.run(dropped, stage, True, 10, joining=without_flight_recorder)
+        rows.append((f"ZeRO-{stage}", *stock, *patched, *unrecorded))
+    tables.save("dropped", rows)
 
 
 if __name__ == "__main__":

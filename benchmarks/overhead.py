@@ -7,18 +7,17 @@ the noise of a long computation does not drown it. Each run starts a new watch, 
 import argparse
 import contextlib
 import gc
-import tempfile
 import time
 from itertools import islice
 
 import numpy
-import torch
 import transformers.trainer  # noqa: F401 - its objects make each search of the heap slower
 
 import deepspeed_clean
 
-from support import ranks
-from support.training import Setup
+from benchmarks import tables
+from rig import ranks
+from rig.training import Setup
 
 STEP_SECONDS = 0.1
 
@@ -53,26 +52,24 @@ def pairs(subject, stage, steps, pause):
         yield seconds(run, steps, pause), seconds(run, steps, pause, lambda: deepspeed_clean.watch(run.engine))
 
 
+def added(subject, stage, steps, count):
+    gc.unfreeze()
+    pause = max(STEP_SECONDS - on_a_new_engine(stage, 50, 0), 0)
+    ratios = [other / plain for plain, other in islice(pairs(subject, stage, steps, pause), count)]
+    low, median, high = (100 * (ratio - 1) for ratio in numpy.percentile(ratios, (25, 50, 75)))
+    return f"{median:.1f}% ({low:.1f} to {high:.1f})"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("subject", choices=("watch", "patch"))
-    parser.add_argument("stage", type=int, choices=range(4))
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--pairs", type=int, default=11)
     arguments = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as folder:
-        ranks.join(0, 1, folder)
-        gc.unfreeze()
-        torch.set_num_threads(1)
-        pause = max(STEP_SECONDS - on_a_new_engine(arguments.stage, 50, 0), 0)
-        ratios = []
-        for plain, other in islice(pairs(arguments.subject, arguments.stage, arguments.steps, pause), arguments.pairs):
-            ratios.append(other / plain)
-            print(f"{1000 * plain:.2f} ms a step, {1000 * other:.2f} ms with {arguments.subject}", flush=True)
-        low, median, high = (f"{ratio - 1:.2%}" for ratio in numpy.percentile(ratios, (25, 50, 75)))
-        print(f"ZeRO-{arguments.stage}: {arguments.subject} adds {median}; in half of the pairs, {low} to {high}")
-        torch.distributed.destroy_process_group()
+    rows = [("", "ZeRO-2", "ZeRO-3")]
+    for subject in ("patch", "watch"):
+        cells = (ranks.run(added, subject, stage, arguments.steps, arguments.pairs)[0] for stage in (2, 3))
+        rows.append((f"`{subject}`", *cells))
+    tables.save("overhead", rows)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,9 @@ from torch import nn
 
 import deepspeed_clean
 
-from support import ranks
-from support.training import Setup, device
+from benchmarks import tables
+from rig import ranks
+from rig.training import Setup, device
 
 
 def seconds(stage, tensors):
@@ -39,16 +40,16 @@ def warmed_up(stage, tensors):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("stage", type=int, choices=(2, 3))
     parser.add_argument("--repeats", type=int, default=5)
-    arguments = parser.parse_args()
-    pairs = []
-    for _ in range(arguments.repeats):
-        pairs.append([ranks.run(warmed_up, arguments.stage, tensors)[0] for tensors in (1_000, 10_000)])
-        print(", ".join(f"{1000 * each:.0f} ms" for each in pairs[-1]), flush=True)
-    for name, choose in (("fastest", min), ("median", statistics.median)):
-        few, many = map(choose, zip(*pairs, strict=True))
-        print(f"{name}: {1000 * few:.0f} ms for 1,000, {1000 * many:.0f} ms for 10,000: {many / few:.1f} times")
+    repeats = parser.parse_args().repeats
+    rows = [("Medians", "1,000 parameter tensors", "10,000", "Ratio", "Ratio of the fastest")]
+    for stage in (2, 3):
+        pairs = [[ranks.run(warmed_up, stage, tensors)[0] for tensors in (1_000, 10_000)] for _ in range(repeats)]
+        few, many = zip(*pairs, strict=True)
+        medians = statistics.median(few), statistics.median(many)
+        ratios = f"{medians[1] / medians[0]:.1f}", f"{min(many) / min(few):.1f}"
+        rows.append((f"ZeRO-{stage}", *(f"{1000 * each:,.0f} ms" for each in medians), *ratios))
+    tables.save("scaling", rows)
 
 
 if __name__ == "__main__":

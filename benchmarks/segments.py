@@ -9,7 +9,8 @@ import torch
 
 import deepspeed_clean
 from deepspeed_clean.memory import allocator, native
-from deepspeed_clean.reports import format_table
+
+from benchmarks import tables
 
 OWNERS = 1000
 
@@ -56,10 +57,11 @@ def main():
     helper = native.helper(build=True)
     if isinstance(helper, str):
         raise SystemExit(helper)
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    rows = [("", "Python, ms", "Native, ms", "Ratio")]
     for blocks in (10_000, 100_000):
-        print(format_table([("", "Python, ms", "native, ms", "ratio"), *measure(helper, blocks)]), flush=True)
+        rows += measure(helper, blocks)
         torch.cuda.empty_cache()
+    tables.save("segments", rows)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import deepspeed_clean
 
-from support import measure, ranks
+from benchmarks import tables
+from rig import ranks
 
 VOCABULARY = 64_000
 CONFIG = {
@@ -25,7 +26,13 @@ CONFIG = {
     "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "torch_adam": True}},
     "zero_optimization": {"stage": 2, "reduce_bucket_size": 5 * 10**7},
 }
-VARIANTS = ("none", "remedy", "expandable", "empty-cache-steps", "usual-advice")
+VARIANTS = {
+    "none": "None",
+    "remedy": "`remedy=True`",
+    "expandable": "Expandable segments alone",
+    "empty-cache-steps": "`empty_cache()` every 10 steps, as `torch_empty_cache_steps=10`",
+    "usual-advice": "`gc.collect()` and `empty_cache()` at each step",
+}
 
 
 def set_expandable(value):
@@ -66,11 +73,13 @@ def run(variant, lengths):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("variants", nargs="*", default=VARIANTS, help="times are relative to the first")
+    parser.add_argument("variants", nargs="*", default=list(VARIANTS), help="times are relative to the first")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--slow-steps", type=int, default=300, help="for the usual advice")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    if not ranks.HAS_GPU:
+        raise SystemExit("This benchmark needs a CUDA device.")
 
     spread = torch.randn(arguments.steps, generator=torch.Generator().manual_seed(arguments.seed))
     lengths = (400 * (0.7 * spread).exp()).clamp(16, 2048).int().tolist()
@@ -82,18 +91,15 @@ def main():
         ranks.join(0, 1, folder)
         gc.unfreeze()
         run("none", sorted(lengths)[:: max(len(lengths) // 40, 1)])  # Loads the kernels.
-        first = None
+        first, rows = None, [("Remedy", "Peak reserved over peak allocated", "Step time", "Losses")]
         for variant in arguments.variants:
             steps = lengths[: arguments.slow_steps] if variant == "usual-advice" else lengths
             reserved, allocated, times, losses = result = run(variant, steps)
             _, _, first_times, first_losses = first = first or result
-            print(
-                f"{variant}: {len(steps)} steps, reserved {reserved / measure.MIB:,.0f} MiB, "
-                f"allocated {allocated / measure.MIB:,.0f} MiB, ratio {reserved / allocated:.3f}, "
-                f"{1000 * times[-1] / len(times):.1f} ms a step, time {times[-1] / first_times[len(times) - 1]:.3f}, "
-                f"losses {'identical' if losses == first_losses[: len(losses)] else 'DIFFER'}",
-                flush=True,
-            )
+            time_ratio = times[-1] / first_times[len(times) - 1]
+            same = "identical" if losses == first_losses[: len(losses)] else "DIFFERENT"
+            rows.append((VARIANTS[variant], f"{reserved / allocated:.2f}", f"{time_ratio:.2f}", same))
+        tables.save("staircase", rows)
         torch.distributed.destroy_process_group()
 
 

@@ -11,7 +11,7 @@ from accelerate import Accelerator, DeepSpeedPlugin
 
 import deepspeed_clean
 
-from support.training import device
+from rig.training import device
 
 # A Llama's width, inner width, layers and vocabulary; the tokens in a batch; and the size of the gradients' bucket.
 SIZES = {

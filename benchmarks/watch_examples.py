@@ -8,12 +8,10 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import deepspeed
-import torch
 
-from deepspeed_clean.reports import format_table
-
-from support import ranks
-from support.examples import output_of
+from benchmarks import tables
+from rig import ranks
+from rig.examples import output_of
 
 NUMBER = r"(-?[\d,.]+)"
 REENTRANT = "--checkpointing=reentrant"
@@ -57,11 +55,11 @@ def main():
     measure, variants = EXAMPLES[arguments.example]
     with ThreadPoolExecutor(len(variants)) as pool:
         results = list(pool.map(lambda flags: ranks.run(measure, [*flags, *others])[0], variants))
-
-    hardware = torch.cuda.get_device_name() if ranks.HAS_GPU else "CPU"
-    print(f"{hardware}, torch {torch.__version__}, DeepSpeed {deepspeed.__version__}")
-    rows = [(" ".join(flags) or "as it is", *row.values()) for flags, row in zip(variants, results, strict=True)]
-    print(format_table([(arguments.example, *results[0]), *rows]))
+    rows = [
+        (f"`{' '.join(flags)}`" if flags else "As it is", *row.values())
+        for flags, row in zip(variants, results, strict=True)
+    ]
+    tables.save(arguments.example, [("", *results[0]), *rows], deepspeed.__version__)
 
 
 if __name__ == "__main__":

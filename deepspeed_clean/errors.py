@@ -1,6 +1,6 @@
 """What the package raises and warns."""
 
-from .reports import TeardownReport
+from typing import Any
 
 
 class DeepSpeedCleanError(RuntimeError):
@@ -33,9 +33,9 @@ class NoWeightsError(DeepSpeedCleanError):
 class TeardownError(DeepSpeedCleanError):
     """A step of teardown failed. The weights are safe, and calling again finishes the job."""
 
-    def __init__(self, message: str, report: TeardownReport | None = None) -> None:
+    def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
-        self.report = report
+        self.report = report  # A `TeardownReport`, or None if nothing was released.
 
 
 class DeepSpeedCleanWarning(UserWarning):

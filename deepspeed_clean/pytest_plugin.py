@@ -50,7 +50,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     if (settings := _settings(item)) is None:
         return (yield)
     scope = deepspeed_clean.scope(weights=settings["weights"], timeout=settings["timeout"])
-    from .memory.leftovers import Baseline
+    from .diagnose.leftovers import Baseline
 
     baseline = Baseline()
     with scope:

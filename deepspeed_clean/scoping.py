@@ -7,16 +7,14 @@ from datetime import timedelta
 from threading import get_ident
 from typing import Any
 
-from . import fixes
-from ._compat import census
-from .fixes.construction import Build, observe
-from .integrations import FRAMEWORKS, process_state
-from .ranks.deadlines import DEFAULT_TIMEOUT
+from . import fixes, heap
+from .engines import CONSTRUCTION, Call, registry
+from .integrations import FRAMEWORKS, accelerate
+from .ranks import DEFAULT_TIMEOUT
 from .reports import TeardownReport
-from .teardown import release
 from .teardown.after_error import release_after_error
 from .teardown.options import Options, Weights, validate
-from .teardown.runner import is_unreleased
+from .teardown.runner import tear_down
 
 _waiting: dict[int, list[Any]] = {}  # For each open block, the engines that it will release.
 
@@ -36,12 +34,12 @@ def scope(
     reports: list[TeardownReport] = []
 
     @contextmanager
-    def collect(build: Build) -> Iterator[None]:
+    def collect(call: Call) -> Iterator[None]:
         _forget_released()
         yield
         if get_ident() == thread:
-            made.append(build.engine)
-            ever_made.add(build.engine)
+            made.append(call.engine)
+            ever_made.add(call.engine)
 
     with ExitStack() as undo:
         undo.enter_context(fixes.patched())
@@ -49,12 +47,12 @@ def scope(
         undo.callback(_forget_released)
         undo.callback(_waiting.pop, id(made))
         undo.callback(made.clear)  # A traceback through this frame must not hold the engines.
-        observe(undo, collect)
+        CONSTRUCTION.observe(undo, collect)
         try:
             yield reports
             _release_all(made, options, reports)
         except BaseException:
-            for engine in filter(is_unreleased, list(made)):
+            for engine in registry.unreleased(list(made)):
                 release_after_error(engine, options.weights)
             raise
         finally:
@@ -64,24 +62,24 @@ def scope(
 def _forget_released() -> None:
     """A destroyed engine may be all that keeps its model alive, so a block does not hold it to the end."""
     for made in _waiting.values():
-        made[:] = filter(is_unreleased, made)
+        made[:] = registry.unreleased(made)
 
 
 def _release_all(made: list[Any], options: Options, reports: list[TeardownReport]) -> None:
     # Oldest first: an engine leaves the weights to a successor on the same model.
-    for engine in filter(is_unreleased, list(made)):
-        reports.append(release(engine, weights=options.weights, timeout=options.timeout))
+    for engine in registry.unreleased(list(made)):
+        reports.append(tear_down(engine, weights=options.weights, timeout=options.timeout))
 
 
 def _tell_frameworks(made: Collection[Any]) -> None:
     """Finish the release of each Trainer, Accelerator or Fabric whose engines have all gone with this block."""
     plugins = []
     for framework in FRAMEWORKS:
-        for owner in census.instances(*framework.classes()):
+        for owner in heap.instances(*framework.classes()):
             held = []
             with suppress(AttributeError):  # Its constructor raised.
-                held = [engine for holding in framework.holdings(owner) for engine in holding.engines]
-            if not set(held).isdisjoint(made) and not any(map(is_unreleased, held)):
+                held = [engine for managed in framework.managed_models(owner) for engine in managed.engines]
+            if not set(held).isdisjoint(made) and not list(registry.unreleased(held)):
                 framework.forget(owner)
                 plugins += framework.plugins(owner)
-    process_state.undo_if_unused(plugins)
+    accelerate.undo_process_state(plugins)

@@ -7,7 +7,7 @@ import inspect
 
 import pytest
 
-from support import ranks as runner
+from rig import ranks as runner
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import deepspeed
 import pytest
 import torch
 
-from support.training import Net, Setup, assert_weights, weights
+from rig.training import Net, Setup, assert_weights, weights
 
 KEPT = {}
 marked = pytest.mark.deepspeed_clean

@@ -10,10 +10,10 @@ import torch
 import transformers
 from lightning.pytorch import strategies
 
-from support import hugging_face as hf
-from support import lit, measure
-from support.examples import EXAMPLES, output_of
-from support.setups import one_and_two_ranks
+from rig import hugging_face as hf
+from rig import lit, measure
+from rig.examples import EXAMPLES, output_of
+from rig.setups import one_and_two_ranks
 
 
 @pytest.mark.parametrize("stage", ["1", "2", "3"])

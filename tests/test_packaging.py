@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from support import installs
+from rig import installs
 
 
 def contents(folder, *patterns):

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 import deepspeed_clean
 
-from support.leaks import LARGE, left_beyond, warm_up
-from support.setups import one_and_two_ranks, over, two_ranks
-from support.training import Setup, assert_weights, weights
+from rig.leaks import LARGE, left_beyond, warm_up
+from rig.setups import one_and_two_ranks, over, two_ranks
+from rig.training import Setup, assert_weights, weights
 
 
 @one_and_two_ranks

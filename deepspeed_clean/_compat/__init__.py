@@ -1,1 +1,12 @@
-"""Every private name of DeepSpeed and PyTorch that the package uses. Features are tested for, never versions."""
+"""Every private name of DeepSpeed and PyTorch that the package uses. Features are tested for, never versions.
+
+These modules say how to read or change something. When and whether to do so is decided by their callers.
+"""
+
+from . import accelerator, closures, pytorch
+from .accelerator import HOST
+from .engine import anatomy, features, half_built, methods, optimizers, roles, sharing, weak_hooks
+from .global_state import group_caches, parallel, process
+from .model import modules, parameters, quantized
+from .pytorch import autograd, cuda_allocator, distributed, references
+from .zero3 import blocks, coordinator, module_stack, nvme, partitions

@@ -5,7 +5,7 @@ from datetime import timedelta
 from torch import nn
 
 from ..errors import DeepSpeedCleanError
-from ..ranks.deadlines import DEFAULT_TIMEOUT
+from ..ranks import DEFAULT_TIMEOUT
 from ..reports import WatchReport
 from ..watching import Watch, check_remedy, watch
 

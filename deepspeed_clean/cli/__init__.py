@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from .. import __version__
 from ..errors import DeepSpeedCleanError
 from . import check, run
 
@@ -17,9 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(own)
     try:
         if arguments.command == "run":
-            run.run(
-                arguments.script, [*from_launcher, *passed_on], is_module=arguments.module, watch=_watching(arguments)
-            )
+            watch = "remedy" if arguments.remedy else "watch" if arguments.watch else ""
+            run.run(arguments.script, [*from_launcher, *passed_on], is_module=arguments.module, watch=watch)
         report = check.run()
     except DeepSpeedCleanError as error:
         print(f"deepspeed-clean: {error}", file=sys.stderr)
@@ -28,10 +28,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     print(report.model_dump_json(indent=2) if arguments.json else report)
     return 0 if report.passed else 1
-
-
-def _watching(arguments: argparse.Namespace) -> str:
-    return "remedy" if arguments.remedy else "watch" if arguments.watch else ""
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
@@ -44,6 +40,7 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="deepspeed-clean", description="A real teardown for DeepSpeed engines.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "train and destroy real engines on this machine, stock beside patched, and show the memory left"
     checking = commands.add_parser("check", help=summary, description=summary)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from .. import __version__
-from .._compat import accelerator
+from .._compat import HOST, accelerator
 from ..fixes import patch
 from ..memory import readings
 from ..reports import CheckReport, CheckRun
@@ -109,7 +109,7 @@ def run(patched: bool) -> CheckReport:
 
 def main(side: str, result: str) -> None:
     accelerator.skip_shared_memory_collective()
-    on_cpu = accelerator.device() == accelerator.HOST
+    on_cpu = accelerator.device() == HOST
     backend = "gloo" if on_cpu else deepspeed.get_accelerator().communication_backend_name()
     dist.init_process_group(backend, f"file://{result}.store", rank=0, world_size=1)
     Path(result).write_text(run(patched=side == "patched").model_dump_json())

@@ -3,15 +3,15 @@
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
-from .._compat import census, engines
+from .._compat import anatomy
+from ..engines import registry
 from ..errors import DestroyedError, OptionError
-from ..memory import owners, readings
-from ..ranks.deadlines import DEFAULT_TIMEOUT, seconds_in
-from ..ranks.meeting import Meeting
+from ..memory import readings
+from ..ranks import DEFAULT_TIMEOUT, RankAgreement, hosts, seconds_in
 from ..reports import PLACES, ROLES, MemoryReport, Readings
+from . import owners
 
 
 def memory_report(
@@ -27,11 +27,12 @@ def memory_report(
     seconds = seconds_in(timeout)
     models, chosen = _subjects(engine)
     places = {role: dict.fromkeys(PLACES, 0) for role in ROLES}
-    for entry in owners.take_stock(owners.named_tensors(models), chosen).entries.values():
+    for entry in owners.inventory_of(models, chosen).entries.values():
         places[entry.role][entry.place] += entry.nbytes
-    everyone = range(dist.get_world_size()) if merge_ranks and dist.is_initialized() else ()
-    meeting = Meeting(everyone, seconds, "memory_report(merge_ranks=True)")
-    return MemoryReport(**meeting.agree("memory_report", [places, dict(readings.take()), len(chosen)], _sum))
+    agreement = RankAgreement(
+        range(hosts.world_size() if merge_ranks else 0), seconds, "memory_report(merge_ranks=True)"
+    )
+    return MemoryReport(**agreement.agree("memory_report", [places, dict(readings.take()), len(chosen)], _sum))
 
 
 def _sum(ranks: dict[int, Any]) -> dict[str, Any]:
@@ -48,14 +49,14 @@ def _sum(ranks: dict[int, Any]) -> dict[str, Any]:
 
 def _subjects(thing: Any) -> tuple[list[nn.Module], list[Any]]:
     """The models and the engines to count. An engine after a plain `destroy()` still holds memory, so it counts."""
-    whole = census.with_models()
+    whole = registry.with_models()
     if thing is None:
         return list(whole.values()), list(whole)
     if not isinstance(thing, nn.Module):
         raise OptionError(f"Expected a DeepSpeed engine, a torch.nn.Module or None, not {type(thing).__name__}.")
-    if not census.is_engine(thing):
+    if not anatomy.is_engine(thing):
         return [thing], [engine for engine, model in whole.items() if model is thing]
-    if (model := engines.model_of(thing)) is not None:
+    if (model := anatomy.model_of(thing)) is not None:
         return [model], [thing]
     try:
         return [thing.module], []  # type: ignore[list-item]

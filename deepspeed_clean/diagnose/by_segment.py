@@ -5,13 +5,16 @@ from collections import defaultdict
 import torch
 from torch import nn
 
-from .._compat import census, pytorch
+from .. import heap
+from .._compat import anatomy, pytorch
+from ..engines import registry
 from ..errors import DeepSpeedCleanError, OptionError
-from ..memory import allocator, owners
+from ..memory import allocator
 from ..memory import native as loader
 from ..memory.inventory import Entry, describe
 from ..memory.summaries import Match, Summary
 from ..reports import Owner, Segment, SegmentsReport
+from . import owners
 
 # A smaller tensor lies in the small pool, where it can strand no more than 2 MiB.
 _SMALLEST_NAMED = 2**20
@@ -38,8 +41,8 @@ def segments(device: int | None = None, *, owners: bool = True, native: bool | N
     if (backend := torch.cuda.get_allocator_backend()) != "native":
         return _totals_alone(device, backend)
 
-    found = "native=False was passed" if native is False else loader.helper(build=True)
-    helper, why_not = (None, found) if isinstance(found, str) else (found, None)
+    helper = "native=False was passed" if native is False else loader.helper(build=True)
+    why_not = helper if isinstance(helper, str) else None
     if native and why_not:
         raise DeepSpeedCleanError(f"native=True was passed, but {why_not}.")
     entries = _entries() if owners else []
@@ -47,7 +50,7 @@ def segments(device: int | None = None, *, owners: bool = True, native: bool | N
     reserved = sum(each.size for each in summaries)
     allocated, releasable = sum(each.allocated for each in summaries), sum(each.releasable for each in summaries)
     return SegmentsReport(
-        path="python" if helper is None else "native",
+        path="python" if why_not else "native",
         reason=why_not,
         device=device,
         reserved=reserved,
@@ -77,10 +80,10 @@ def _totals_alone(device: int, backend: str) -> SegmentsReport:
 
 def _entries() -> list[Entry]:
     """Every engine's and every model's storages on a GPU, and other large tensors that Python can see."""
-    found = census.instances(nn.Module, torch.Tensor)
+    found = heap.instances(nn.Module, torch.Tensor)
     modules = [each for each in found if issubclass(type(each), nn.Module)]
-    modules = [module for module in modules if not issubclass(type(module), census.ENGINE_CLASSES)]
-    inventory = owners.take_stock(owners.named_tensors(modules), list(census.with_models()))
+    modules = [module for module in modules if not issubclass(type(module), anatomy.ENGINE_CLASSES)]
+    inventory = owners.inventory_of(modules, list(registry.with_models()))
     for each in found:
         if issubclass(type(each), torch.Tensor) and pytorch.has_storage_of(each, _SMALLEST_NAMED):
             inventory.add(describe(each), each)
@@ -91,20 +94,10 @@ def describe_segments(summaries: list[Summary], matches: list[Match], entries: l
     owned = defaultdict(list)
     for index, segment, size in sorted(matches, key=lambda match: -match[2]):
         owned[segment].append(Owner(role=entries[index].role, name=entries[index].name, nbytes=size))
-    return tuple(
-        Segment(
-            address=each.address,
-            size=each.size,
-            stream=each.stream,
-            pool="large" if each.large else "small",
-            private_pool=each.private_pool if any(each.private_pool) else None,
-            expandable=each.expandable,
-            allocated=each.allocated,
-            active=each.active,
-            free=each.size - each.active,
-            largest_free=each.largest_free,
-            releasable=each.releasable,
-            owners=tuple(owned.get(index, ())),
-        )
-        for index, each in enumerate(summaries)
-    )
+
+    def segment(index: int, each: Summary) -> Segment:
+        fields = each._asdict() | {"private_pool": each.private_pool if any(each.private_pool) else None}
+        fields["pool"] = "large" if each.large else "small"
+        return Segment(**fields, free=each.size - each.active, owners=tuple(owned[index]))
+
+    return tuple(segment(index, each) for index, each in enumerate(summaries))

@@ -10,7 +10,7 @@ from torch import nn
 
 from .._compat import references
 from ..errors import OptionError
-from ..ranks.deadlines import seconds_in
+from ..ranks import seconds_in
 from ..reports import Holder, HoldersReport, format_bytes
 from . import introspection
 from .search import IN_CPP, Search

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from .. import heap
 from .._compat import references
-from ..memory import collector
 from ..reports import Holder, HolderKind
-from . import introspection, wording
+from . import introspection, paths
 from .walk import Walk
 
 _PACKAGE = __name__.partition(".")[0]
@@ -42,7 +42,7 @@ class Search:
     def run(self, limit: int, argument: Any = None) -> dict[Any, list[Holder]]:
         """Look from the program's variables, then from what only C++ holds, then from garbage."""
         self._limit = limit
-        with collector.paused():  # A collection would free the garbage that is to be reported.
+        with heap.collector_paused():  # A collection would free the garbage that is to be reported.
             try:
                 everything = gc.get_objects()
                 self._explore("python", _program_variables())
@@ -61,7 +61,7 @@ class Search:
         # A call with `*args` or `**kwargs` keeps its arguments in a tuple on the interpreter's stack.
         self._walk.close([each for each in rest if type(each) is tuple and len(each) == 1 and each[0] is argument])
         roots = [each for each in _held_outside(rest) if id(each) not in self._walk.origins]
-        self._explore("native", [(f"C++ code{wording.anonymous(each)}", each) for each in roots])
+        self._explore("native", [(f"C++ code{paths.anonymous(each)}", each) for each in roots])
         # Garbage has no roots. A chain tells most if it starts from an object of a class of the program's.
         for starts in ([each for each in rest if not issubclass(type(each), _UNTELLING)], rest):
             self._explore("garbage", [("", each) for each in starts if id(each) not in self._walk.origins])
@@ -91,8 +91,8 @@ class Search:
         is_done()
 
     def _path(self, chain: list[Any]) -> str:
-        start = self._names.get(id(chain[0])) or wording.anonymous(chain[0])
-        return wording.describe(start, chain, self._walk.hidden)
+        start = self._names.get(id(chain[0])) or paths.anonymous(chain[0])
+        return paths.describe(start, chain, self._walk.hidden)
 
     def _pass_over_own_variables(self, argument: Any) -> None:
         """What only this package's variables hold is no finding."""
@@ -135,10 +135,10 @@ def _first_outside(frame: FrameType | None) -> FrameType | None:
 def _program_variables() -> list[tuple[str, Any]]:
     """Every module's globals, and every local variable. In that order: notebooks have `__main__`'s in a local too."""
     frames = list(_frames(ours=False))
-    roots = [(wording.variable(k, f), value) for f in frames for k, value in introspection.variables(f).items()]
+    roots = [(paths.variable(k, f), value) for f in frames for k, value in introspection.variables(f).items()]
     spaces = [(str(frame.f_globals.get("__name__", "<globals>")), frame.f_globals) for frame in frames]
     spaces += [(name, introspection.namespace(module)) for name, module in list(sys.modules.items())]
-    return [(name + wording.GLOBALS, space) for name, space in spaces] + roots
+    return [(name + paths.GLOBALS, space) for name, space in spaces] + roots
 
 
 def _held_outside(objects: list[Any]) -> list[Any]:

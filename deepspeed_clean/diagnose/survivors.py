@@ -38,9 +38,7 @@ def _stranded(entries: list[Entry]) -> dict[int, int]:
     """By entry, the unused bytes in its segment that emptying the cache cannot return. Nothing is compiled for it."""
     if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
         return {}
-    helper, addresses = native.helper(build=False), [entry.address for entry in entries]
-    summaries, matches = allocator.read(
-        None if isinstance(helper, str) else helper, torch.cuda.current_device(), addresses
-    )
+    addresses = [entry.address for entry in entries]
+    summaries, matches = allocator.read(native.helper(build=False), torch.cuda.current_device(), addresses)
     found = {index: summaries[segment] for index, segment, _ in matches}
     return {index: each.size - each.allocated - each.releasable for index, each in found.items()}

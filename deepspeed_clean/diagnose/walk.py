@@ -123,7 +123,7 @@ def _nothing(storage: Any) -> Iterable[tuple[str, Any]]:
 
 
 def _reader_for(kind: type) -> Callable[[Any], Iterable[tuple[str, Any]]] | None:
-    if references.is_tensor_class(kind):
+    if issubclass(kind, references.TENSOR):
         return references.of_tensor
     if kind is torch.UntypedStorage:
         return _nothing

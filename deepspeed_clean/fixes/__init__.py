@@ -1,13 +1,16 @@
 """The changes that `patch()` makes to DeepSpeed's classes: one file for each, and each with its undo."""
 
+import functools
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from .._compat import releases
+import deepspeed
+
+from ..errors import DeepSpeedCleanWarning
 from . import (
     balanced_stack,
     collectable,
-    construction,
     failed_start,
     full_destroy,
     gathered_blocks,
@@ -20,20 +23,11 @@ from . import (
 
 __all__ = ["patch", "patched", "unpatch"]
 
-# Where they watch an engine's construction, each runs inside those before it.
-_FIXES = (
-    construction,
-    new_engines,
-    collectable,
-    process_groups,
-    successor,
-    balanced_stack,
-    failed_start,
-    full_destroy,
-    gathered_blocks,
-    swap_folder,
-    trainer_reuse,
-)
+# Each of these observes an engine's construction from inside those before it.
+_NESTED = (new_engines, collectable, process_groups, successor, balanced_stack, failed_start)
+_FIXES = (*_NESTED, full_destroy, gathered_blocks, swap_folder, trainer_reuse)
+
+TESTED = ("0.14.5", "0.15.4", "0.16.9", "0.17.6", "0.18.9", "0.19.9", "0.20.3")  # Nothing else depends on versions.
 
 _undo: ExitStack | None = None
 _wanted_by: set[object] = set()  # The user, and each open `patched` block.
@@ -42,7 +36,6 @@ _USER = object()
 
 def patch() -> None:
     """Give every engine, existing ones too, `destroy(full=True)`, and stop the leaks. It can be repeated."""
-    releases.warn_once_if_untested()
     _acquire(_USER)
 
 
@@ -55,7 +48,6 @@ def unpatch() -> None:
 def patched() -> Iterator[None]:
     """The fixes are on inside this block, and afterwards as the user has asked."""
     block = object()
-    releases.warn_once_if_untested()
     _acquire(block)
     try:
         yield
@@ -65,6 +57,7 @@ def patched() -> Iterator[None]:
 
 def _acquire(holder: object) -> None:
     global _undo
+    _warn_once_if_untested()
     if _undo is None:
         with ExitStack() as undo:  # A fix that fails takes the earlier ones back.
             for fix in _FIXES:
@@ -79,3 +72,14 @@ def _let_go(holder: object) -> None:
     if _undo is not None and not _wanted_by:
         undo, _undo = _undo, None
         undo.close()
+
+
+@functools.cache
+def _warn_once_if_untested() -> None:
+    if deepspeed.__version__.partition("+")[0] not in TESTED:
+        warnings.warn(
+            f"deepspeed_clean has not been tested with DeepSpeed {deepspeed.__version__}, only with "
+            f"{', '.join(TESTED)}. It will carry on; run `deepspeed-clean check` to see whether it works.",
+            DeepSpeedCleanWarning,
+            stacklevel=4,
+        )

@@ -6,27 +6,26 @@ from typing import Any
 
 from deepspeed.runtime.engine import DeepSpeedEngine
 
-from .._compat import census, engines, module_stack
-from .construction import Build, observe
-from .wrapping import wrap
+from .._compat import anatomy, module_stack
+from ..engines import CONSTRUCTION, Call, State, registry, wrap
 
 
 def apply(undo: ExitStack) -> None:
-    for engine in census.running():
+    for engine in registry.find(State.RUNNING):
         _balance(engine)
-    observe(undo, _around_construction)
+    CONSTRUCTION.observe(undo, _around_construction)
     for name in ("forward", "backward"):
         wrap(undo, DeepSpeedEngine, name, _unwinding)
 
 
 @contextmanager
-def _around_construction(build: Build) -> Iterator[None]:
+def _around_construction(call: Call) -> Iterator[None]:
     yield
-    _balance(build.engine)
+    _balance(call.engine)
 
 
 def _balance(engine: Any) -> None:
-    offload = engines.offload_of(engine)
+    offload = anatomy.offload_of(engine)
     if offload is not None and not module_stack.is_weakened(offload):
         module_stack.weaken_root(offload)
         module_stack.pop_on_error(offload)

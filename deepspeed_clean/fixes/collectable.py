@@ -7,39 +7,38 @@ from typing import Any
 
 from deepspeed.runtime import engine as engine_module
 
-from .._compat import census, coordinator, engines, nvme, process, weak_hooks
-from .construction import Build, observe
-from .wrapping import wrap
+from .._compat import anatomy, coordinator, nvme, process, weak_hooks
+from ..engines import CONSTRUCTION, Call, State, registry, wrap
 
 _REGISTER = "register_output_backward_hooks"
 
 
 def apply(undo: ExitStack) -> None:
-    for engine in census.running():
+    for engine in registry.find(State.RUNNING):
         _loosen(engine)
-        for part in engines.parts_of(engine).values():
+        for part in anatomy.parts_of(engine).values():
             if isinstance(part, coordinator.Coordinator):
                 coordinator.give_own_cache(part)
     coordinator.clear_shared_cache()
     wrap(undo, coordinator.Coordinator, "__init__", _construct_coordinator)
-    observe(undo, _around_construction)
+    CONSTRUCTION.observe(undo, _around_construction)
     if hasattr(engine_module, _REGISTER):
         wrap(undo, engine_module, _REGISTER, _register_weakly)
 
 
 @contextmanager
-def _around_construction(build: Build) -> Iterator[None]:
+def _around_construction(call: Call) -> Iterator[None]:
     # The collector counts objects, not bytes, so left alone it might not run until several engines had piled up.
-    if gc.isenabled() and census.running():
+    if gc.isenabled() and registry.find(State.RUNNING):
         gc.collect()
     yield
-    _loosen(build.engine)
+    _loosen(call.engine)
 
 
 def _loosen(engine: Any) -> None:
     weak_hooks.weaken_gradient_hooks(engine)
     weak_hooks.detach_from_parameters(engine)
-    nvme.free_buffers_when_unused(engines.parameters_of(engine))
+    nvme.free_buffers_when_unused(anatomy.parameters_of(engine))
     process.weaken_debug_names()
 
 

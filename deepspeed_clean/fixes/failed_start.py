@@ -7,45 +7,41 @@ from typing import Any
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig
 
-from .._compat import engines, half_built, partitions, process
-from .._compat.accelerator import HOST
+from .._compat import HOST, half_built, partitions, process
+from ..engines import CONSTRUCTION, Call, registry, wrap
 from ..teardown.after_error import release_after_error
 from ..teardown.options import Weights
-from .construction import Build, observe
-from .wrapping import wrap
 
 
 def apply(undo: ExitStack) -> None:
-    observe(undo, _around_construction)
+    CONSTRUCTION.observe(undo, _around_construction)
     wrap(undo, DeepSpeedConfig, "__init__", _read_config)
 
 
 def _read_config(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    try:
+    with process.resuming_zero_init():
         original(*args, **kwargs)
-    except BaseException:
-        process.resume_zero_init()
-        raise
 
 
 @contextmanager
-def _around_construction(build: Build) -> Iterator[None]:
-    weights, restore_optimizer = _way_back(build), _snapshot(build.client_optimizer)
+def _around_construction(call: Call) -> Iterator[None]:
+    optimizer = call.kwargs.get("optimizer")
+    weights, restore_optimizer = _way_back(call), _snapshot(optimizer)
     try:
         yield
     except BaseException as error:
-        engines.mark_half_built(build.engine, build.model)
-        half_built.salvage(build.engine, error.__traceback__)
+        registry.mark_failed(call.engine, call.model)
+        half_built.recover_parts(call.engine, error.__traceback__)
         if restore_optimizer is not None:
-            half_built.disown(build.engine, build.client_optimizer)
+            half_built.disown(call.engine, optimizer)
             restore_optimizer()
-        release_after_error(build.engine, weights)
+        release_after_error(call.engine, weights)
         raise
 
 
-def _way_back(build: Build) -> Weights:
+def _way_back(call: Call) -> Weights:
     """The mode that returns the weights to where they are now."""
-    params = list(build.model.parameters())
+    params = list(call.model.parameters())
     if any(map(partitions.is_partitioned, params)):
         return "auto"
     return "cpu" if all(param.device == HOST for param in params) else "device"

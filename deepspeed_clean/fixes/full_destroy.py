@@ -6,23 +6,24 @@ from typing import Any
 
 from deepspeed.runtime.engine import DeepSpeedEngine
 
-from .._compat import autograd, census, engines, module_stack, sharing
+from .._compat import anatomy, module_stack, sharing
+from ..engines import wrap
 from ..errors import OptionError
 from ..reports import TeardownReport
-from ..teardown import release
-from .wrapping import wrap
+from ..teardown import graphs
+from ..teardown.runner import tear_down
 
 _OPTIONS = ("weights", "master", "timeout")
 
 
 def apply(undo: ExitStack) -> None:
-    for kind in census.ENGINE_CLASSES:
+    for kind in anatomy.ENGINE_CLASSES:
         wrap(undo, kind, "destroy", _destroy)
     wrap(undo, DeepSpeedEngine, "backward", _backward)
 
 
 def _backward(original: Callable[..., Any], engine: Any, /, loss: Any, *args: Any, **kwargs: Any) -> Any:
-    autograd.remember_loss(engine, loss)
+    graphs.remember_loss(engine, loss)
     return original(engine, loss, *args, **kwargs)
 
 
@@ -34,11 +35,11 @@ def _destroy(
     if not isinstance(full, bool):
         raise OptionError(f"full must be True or False, not {full!r}.")
     if full:
-        return release(engine, **options)
+        return tear_down(engine, **options)
     if options:
         raise OptionError(f"{', '.join(options)} can be passed only together with full=True.")
     with sharing.keeping_foreign_mappings(engine):
         original(engine)
-    module_stack.remove_root(engines.offload_of(engine))
-    engines.mark_destroyed(engine)
+    module_stack.remove_root(anatomy.offload_of(engine))
+    anatomy.mark_destroyed(engine)
     return None

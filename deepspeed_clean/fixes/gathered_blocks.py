@@ -7,15 +7,15 @@ from typing import Any
 
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 
-from .._compat import blocks, census, engines, module_stack, partitions, pytorch
-from .wrapping import wrap
+from .._compat import blocks, module_stack, partitions, pytorch
+from ..engines import registry, wrap
 
 _log = logging.getLogger("deepspeed_clean")
 
 
 def apply(undo: ExitStack) -> None:
-    if blocks.NEEDS_REGISTER:
-        undo.enter_context(blocks.REGISTER.kept())
+    if blocks.NEEDS_REGISTRY:
+        undo.enter_context(blocks.REGISTRY.kept())
     wrap(undo, GatheredParameters, "__enter__", _enter)
     wrap(undo, GatheredParameters, "__exit__", _exit)
 
@@ -24,14 +24,13 @@ def _finish_prefetches(block: Any) -> None:
     """DeepSpeed skips a parameter in flight on the way in, so that it has no values, and asserts on the way out."""
     in_flight = list(filter(partitions.is_in_flight, blocks.parameters_of(block)))
     if in_flight:
-        models = map(engines.model_of, census.engines())
-        registries = partitions.prefetch_registries(model for model in models if model is not None)
+        registries = partitions.prefetch_registries(registry.with_models().values())
         for param in in_flight:
             partitions.finish_prefetch(param, registries)
 
 
 def _enter(original: Callable[..., Any], block: Any) -> Any:
-    blocks.REGISTER.add(block)
+    blocks.REGISTRY.add(block)
     _finish_prefetches(block)
     return original(block)
 

@@ -3,44 +3,42 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from .._compat import census, engines, modules, parallel, partitions, process, quantized, workers
-from ..teardown import guards
-from .construction import Build, observe
+from .._compat import anatomy, modules, parallel, partitions, process, quantized
+from ..engines import CONSTRUCTION, Call, State, registry
+from ..teardown import workers
+from ..weights import guards, zero3
 
 
 def apply(undo: ExitStack) -> None:
-    undo.enter_context(census.REGISTER.kept())
-    observe(undo, _welcome)
+    undo.enter_context(registry.ENGINES.kept())
+    CONSTRUCTION.observe(undo, _around_construction)
 
 
 @contextmanager
-def _welcome(build: Build) -> Iterator[None]:
-    try:
-        _prepare(build)
+def _around_construction(call: Call) -> Iterator[None]:
+    with process.resuming_zero_init():
+        _prepare(call)
         yield
-    except BaseException:
-        process.resume_zero_init()
-        raise
-    process.replace_linear_again(build.model.parameters())
+    process.replace_linear_again(call.model.parameters())
 
 
-def _prepare(build: Build) -> None:
-    takes_shards = engines.stage_in(build.config) == 3 and not engines.uses_zenflow(build.config)
+def _prepare(call: Call) -> None:
+    takes_shards = anatomy.stage_in(call.config) == 3 and not anatomy.uses_zenflow(call.config)
     # An inference engine can run on a model that a live ZeRO-3 engine serves.
-    guards.check_usable(build.model, takes_shards=takes_shards, trains=build.config is not None)
-    _take_over_shards(build)
-    if not any(engines.model_of(engine) is build.model for engine in census.running()):
-        for module in build.model.modules():
+    guards.check_usable(call.model, takes_shards=takes_shards, trains=call.config is not None)
+    _take_over_shards(call)
+    if not registry.find(State.RUNNING, on=call.model):
+        for module in call.model.modules():
             parallel.reconnect(module)
-    modules.remember_user_settings(build.engine, build.model)
-    workers.remember_cpu_share(census.running())
-    census.REGISTER.add(build.engine)
+    modules.remember_user_settings(call.engine, call.model)
+    workers.remember_cpu_share(registry.find(State.RUNNING))
+    registry.ENGINES.add(call.engine)
 
 
-def _take_over_shards(build: Build) -> None:
+def _take_over_shards(call: Call) -> None:
     """Make a model that a teardown left sharded look as if `zero.Init` had built it for this configuration."""
-    sharded = list(filter(guards.is_sharded, build.model.modules()))
+    sharded = list(filter(guards.is_sharded, call.model.modules()))
     params = dict.fromkeys(param for module in sharded for param in module.parameters(recurse=False))
     if params:
         packed = quantized.never_cast(quantized.layers_among(sharded))
-        partitions.adapt_shards(list(filter(partitions.is_partitioned, params)), packed, build.config)
+        zero3.adapt_shards(list(filter(partitions.is_partitioned, params)), packed, call.config)

@@ -10,14 +10,12 @@ from deepspeed.runtime.zero.partition_parameters import Init
 from deepspeed.utils import groups as deepspeed_groups
 
 from .._compat import group_caches, parallel
-from ..ranks import groups
-from ..ranks.deadlines import DEFAULT_TIMEOUT
-from .construction import Build, observe
-from .wrapping import wrap
+from ..engines import CONSTRUCTION, Call, State, registry, wrap
+from ..ranks import DEFAULT_TIMEOUT, groups
 
 
 def apply(undo: ExitStack) -> None:
-    observe(undo, _around_construction)
+    CONSTRUCTION.observe(undo, _around_construction)
     for kind in (DeepSpeedConfig, Init):
         wrap(undo, kind, "__init__", _without_destroyed_groups)
     wrap(undo, deepspeed_groups, group_caches.MAKES_HPZ_GROUP, _make_hpz_group)
@@ -29,12 +27,12 @@ def _without_destroyed_groups(original: Callable[..., None], /, *args: Any, **kw
 
 
 @contextmanager
-def _around_construction(build: Build) -> Iterator[None]:
+def _around_construction(call: Call) -> Iterator[None]:
     group_caches.forget_destroyed()
     yield
-    groups.track(group_caches.made_for(list(build.model.modules()), [parallel.layout_of(build.engine)["mpu"]]))
+    groups.track(group_caches.made_for(list(call.model.modules()), [parallel.layout_of(call.engine)["mpu"]]))
     # Every rank has just built this engine, which makes it a good moment for the groups of dropped models.
-    groups.destroy_unused(DEFAULT_TIMEOUT, cached_too=False)
+    groups.destroy_unused(registry.find(State.RUNNING), DEFAULT_TIMEOUT, cached_too=False)
 
 
 def _make_hpz_group(original: Callable[[int], None], /, group_size: int) -> None:

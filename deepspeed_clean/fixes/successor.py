@@ -5,48 +5,50 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
-from .._compat import census, engines, module_stack, modules
+from .._compat import anatomy, module_stack, modules, pytorch
+from ..engines import CONSTRUCTION, Call, State, registry
 from ..errors import DeepSpeedCleanWarning, DestroyedError
-from .construction import Build, observe
 
 
 def apply(undo: ExitStack) -> None:
-    observe(undo, _around_construction)
+    CONSTRUCTION.observe(undo, _around_construction)
 
 
 @contextmanager
-def _around_construction(build: Build) -> Iterator[None]:
-    predecessors = [engine for engine in census.running() if engines.model_of(engine) is build.model]
+def _around_construction(call: Call) -> Iterator[None]:
+    predecessors = registry.find(State.RUNNING, on=call.model)
     yield
-    if build.config is None:  # An inference engine adds no hooks.
+    if call.config is None:  # An inference engine adds no hooks.
         return
     for older in predecessors:
-        if older is not build.engine and _collide(older, build.engine):
-            _retire(older, build)
-    if (offload := engines.offload_of(build.engine)) is not None:
-        running = [engines.offload_of(engine) for engine in census.running()]
-        modules.hand_over(build.model, offload, lambda found: all(found is not each for each in running))
+        if older is not call.engine and _collide(older, call.engine):
+            _retire(older, call)
+    if (offload := anatomy.offload_of(call.engine)) is not None:
+        running = [anatomy.offload_of(engine) for engine in registry.find(State.RUNNING)]
+        modules.hand_over(call.model, offload, lambda found: all(found is not each for each in running))
 
 
 def _collide(older: Any, newer: Any) -> bool:
     """Below ZeRO-3, engines get along unless both update a parameter that one of them keeps in a flat buffer."""
-    if 3 in (engines.stage_of(older), engines.stage_of(newer)):
+    if 3 in (anatomy.stage_of(older), anatomy.stage_of(newer)):
         return True
-    overlap = not set(engines.parameters_stepped(older)).isdisjoint(engines.parameters_stepped(newer))
-    return overlap and (engines.stage_of(older) > 0 or engines.stage_of(newer) > 0)
+    overlap = not set(anatomy.parameters_stepped(older)).isdisjoint(anatomy.parameters_stepped(newer))
+    return overlap and (anatomy.stage_of(older) > 0 or anatomy.stage_of(newer) > 0)
 
 
-def _retire(older: Any, build: Build) -> None:
-    parts = engines.parts_of(older).values()
+def _retire(older: Any, call: Call) -> None:
+    parts = anatomy.parts_of(older).values()
     for part in parts:
-        for handle in engines.hook_handles(part):
+        for handle in anatomy.hook_handles(part):
             handle.remove()
-    modules.remove_unhandled_hooks(build.model, set(map(id, parts)))
-    module_stack.remove_root(engines.offload_of(older))
-    for param in engines.parameters_stepped(older):
+    pytorch.remove_module_hooks(call.model, lambda hook: modules.refers_to(hook, set(map(id, parts))))
+    module_stack.remove_root(anatomy.offload_of(older))
+    for param in anatomy.parameters_stepped(older):
         param.grad = None
-    engines.retire(older, _refuse)
-    if engines.trains(older) and engines.trains(build.engine):  # Frameworks make extra engines just to evaluate.
+    anatomy.mark_destroyed(older)
+    # Its optimizer state can still be read. Without an optimizer it goes on running its model, on the new hooks.
+    vars(older).update(forward=_refuse if anatomy.trains(older) else call.model, backward=_refuse, step=_refuse)
+    if anatomy.trains(older) and anatomy.trains(call.engine):  # Frameworks make extra engines just to evaluate.
         warnings.warn(
             "This model already had a DeepSpeed engine, which the new one replaces. The old engine keeps its "
             "optimizer state until it is dropped; pass it, or its Trainer, to deepspeed_clean.release first.",

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from .._compat import nvme
-from .wrapping import wrap
+from ..engines import wrap
 
 
 def apply(undo: ExitStack) -> None:

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from ..engines import CONSTRUCTION, Call, registry, wrap
 from ..integrations import transformers
-from ..teardown import release, runner
-from .construction import Build, observe
-from .wrapping import wrap
+from ..teardown import runner
 
 
 def apply(undo: ExitStack) -> None:
@@ -27,12 +26,12 @@ def apply(undo: ExitStack) -> None:
                 wrapped.append(kind)
 
     @contextmanager
-    def on_new_engine(build: Build) -> Iterator[None]:
+    def on_new_engine(call: Call) -> Iterator[None]:
         wrap_if_imported()
         yield
 
     wrap_if_imported()
-    observe(undo, on_new_engine)
+    CONSTRUCTION.observe(undo, on_new_engine)
 
 
 def _train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -46,8 +45,8 @@ def _train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: 
 
 def _release_main_engines(trainer: Any) -> None:
     # A new ZeRO-3 engine takes shards, and they need no collective: the last trial may have failed on one rank.
-    for engine in filter(runner.is_unreleased, transformers.main_engines(trainer)):
-        release(engine, weights="sharded")
+    for engine in registry.unreleased(transformers.main_engines(trainer)):
+        runner.tear_down(engine, weights="sharded")
     transformers.forget_main_engines(trainer)
     transformers.resume(trainer)
 

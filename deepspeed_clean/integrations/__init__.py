@@ -8,12 +8,7 @@ from typing import Any
 from . import accelerate, lightning, transformers
 from .framework import Framework
 
-FRAMEWORKS: tuple[Framework, ...] = (
-    transformers.TRAINER,
-    accelerate.ACCELERATOR,
-    lightning.TRAINER,
-    lightning.FABRIC,
-)
+FRAMEWORKS: tuple[Framework, ...] = (transformers.TRAINER, accelerate.ACCELERATOR, lightning.TRAINER, lightning.FABRIC)
 
 
 def framework_of(thing: Any) -> Framework | None:

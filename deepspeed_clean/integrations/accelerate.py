@@ -1,47 +1,44 @@
 """An `Accelerator`: the engines that it prepared, and its life after them."""
 
-import gc
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from .._compat import census, engines, modules, partitions
-from .._compat.census import is_engine
+from .. import heap
+from .._compat import anatomy, modules, partitions
+from ..engines import State, registry
 from ..errors import NoWeightsError
-from ..teardown.runner import is_unreleased
 from . import accelerate_state, overrides
-from .framework import Framework, Holding, add_engine
+from .framework import Framework, ManagedModel, add_engine
 
 
 def prepared_engines(accelerator: Any) -> list[Any]:
     wrapped = getattr(vars(accelerator).get("deepspeed_engine_wrapped"), "engine", None)
-    return list(filter(is_engine, [wrapped, *accelerator._models]))
+    return list(filter(anatomy.is_engine, [wrapped, *accelerator._models]))
 
 
 def plugins(accelerator: Any) -> list[Any]:
     return accelerate_state.plugins_in(vars(accelerator.state)) if is_for_deepspeed(accelerator) else []
 
 
-def _holdings(accelerator: Any) -> list[Holding]:
-    holdings: list[Holding] = []
+def _managed_models(accelerator: Any) -> list[ManagedModel]:
+    models: list[ManagedModel] = []
     for engine in prepared_engines(accelerator):
-        add_engine(holdings, engine)
-    if _strays(accelerator):
-        gc.collect()  # Ranks must find the same engines, so one that only awaits collection cannot count.
-        for engine in sorted(_strays(accelerator), key=engines.birth_order):
-            add_engine(holdings, engine, "stray")
-    return holdings
+        add_engine(models, engine)
+    for engine in sorted(heap.without_garbage(lambda: _unlisted(accelerator)), key=anatomy.birth_order):
+        add_engine(models, engine, "unlisted")
+    return models
 
 
-def _strays(accelerator: Any) -> list[Any]:
+def _unlisted(accelerator: Any) -> list[Any]:
     """The engines that `free_memory()` took off the list. They are known by their configuration object."""
     configs = [plugin.deepspeed_config for plugin in plugins(accelerator)]
     configs.append(vars(accelerator).get("deepspeed_config", object()))
     found = [
         engine
-        for engine in census.engines()
-        if vars(engine).get("_is_accelerate_prepared") and any(engines.config_of(engine) is each for each in configs)
+        for engine in registry.find()
+        if vars(engine).get("_is_accelerate_prepared") and any(anatomy.config_of(engine) is each for each in configs)
     ]
     listed = {id(engine) for engine in prepared_engines(accelerator)}
     if any(id(engine) not in listed for engine in found):
@@ -51,14 +48,14 @@ def _strays(accelerator: Any) -> list[Any]:
 
 def _all() -> list[Any]:
     """Every Accelerator whose constructor finished."""
-    return [each for each in census.instances(*ACCELERATOR.classes()) if "_models" in vars(each)]
+    return [each for each in heap.instances(*ACCELERATOR.classes()) if "_models" in vars(each)]
 
 
 def is_for_deepspeed(accelerator: Any) -> bool:
     return "deepspeed_engine_wrapped" in vars(accelerator)
 
 
-def active() -> list[Any]:
+def _active() -> list[Any]:
     """The DeepSpeed Accelerators that have not been released. Searches the heap."""
     return [each for each in _all() if is_for_deepspeed(each) and not overrides.is_set(each, "prepare")]
 
@@ -88,15 +85,38 @@ def _prepare(accelerator: Any, original: Callable[..., Any], /, *things: Any, **
 
 def _get_state_dict(accelerator: Any, original: Callable[..., Any], /, model: nn.Module, unwrap: bool = True) -> Any:
     """Under ZeRO-3 accelerate asks the engine to gather the weights, which a released model has whole."""
-    if is_engine(model) and not is_unreleased(model):
+    if anatomy.is_engine(model) and registry.state_of(model) is State.RELEASED:
         model = model.module  # type: ignore[assignment]
-    if is_engine(model) or modules.has_zero3_engine(model):
+    if anatomy.is_engine(model) or modules.has_zero3_engine(model):
         return original(model, unwrap)
     if any(map(partitions.is_partitioned, model.parameters())):
         raise NoWeightsError("This model's weights are sharded. Call deepspeed_clean.release(model) on every rank.")
     return model.state_dict()
 
 
+def undo_process_state(plugins: list[Any]) -> list[str]:
+    """Undo what these released plugins and the current one set, unless another Accelerator uses it. Returns notes."""
+    plugins = [*plugins, *accelerate_state.plugins_in(accelerate_state.shared())]
+    if not plugins:
+        return []
+    users = heap.without_garbage(_active)
+    if not any(map(_may_shard, users)):
+        accelerate_state.stop_sharding_new_models(plugins)
+    if users:
+        return [
+            f"accelerate's process-wide DeepSpeed state stays, because {len(users)} other Trainer(s) or "
+            "Accelerator(s) use it. It goes when the last of them is released."
+        ]
+    accelerate_state.reset()
+    return []
+
+
+def _may_shard(accelerator: Any) -> bool:
+    """Whether it runs ZeRO-3, or has yet to load and prepare its model."""
+    stages = [anatomy.stage_of(engine) for engine in prepared_engines(accelerator)]
+    return not stages or 3 in stages
+
+
 ACCELERATOR = Framework(
-    "an accelerate Accelerator", ("accelerate.accelerator:Accelerator",), _holdings, forget, plugins
+    "an accelerate Accelerator", ("accelerate.accelerator:Accelerator",), _managed_models, forget, plugins
 )

@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from torch import nn
 
-from ..teardown.target import model_behind
+from ..engines import registry
 
-# "helper": a reference or reward model, which is not trained. "stray": probably the owner's, but no longer listed.
-Role = Literal["trained", "helper", "stray"]
+# "helper": a reference or reward model, which is not trained. "unlisted": the owner has dropped its engine.
+Role = Literal["trained", "helper", "unlisted"]
 
 
 @dataclass
-class Holding:
+class ManagedModel:
     """A model, and the engines that one Trainer, Accelerator or Fabric has on it."""
 
     model: nn.Module
@@ -27,7 +27,7 @@ class Holding:
 class Framework:
     description: str
     paths: tuple[str, ...]  # Of its classes, as "module:name".
-    holdings: Callable[[Any], list[Holding]]  # In the same order on every rank, the main model first.
+    managed_models: Callable[[Any], list[ManagedModel]]  # In the same order on every rank, the main model first.
     forget: Callable[[Any], None]  # Drops the references to engines, once they are torn down.
     plugins: Callable[[Any], list[Any]] = lambda owner: []  # accelerate's `DeepSpeedPlugin`s that it has set up.
 
@@ -45,12 +45,12 @@ def imported(*paths: str) -> tuple[type, ...]:
     return tuple(vars(module)[name] for module, name in modules if module is not None and name in vars(module))
 
 
-def add_engine(holdings: list[Holding], engine: Any, role: Role = "trained") -> None:
+def add_engine(models: list[ManagedModel], engine: Any, role: Role = "trained") -> None:
     """File an engine, destroyed or not, under its model."""
-    if (model := model_behind(engine)) is None:
+    if (model := registry.model_of(engine)) is None:
         return
-    holding = next((each for each in holdings if each.model is model), None)
-    if holding is None:
-        holdings.append(holding := Holding(model, role))
-    if all(engine is not known for known in holding.engines):
-        holding.engines.append(engine)
+    managed = next((each for each in models if each.model is model), None)
+    if managed is None:
+        models.append(managed := ManagedModel(model, role))
+    if all(engine is not known for known in managed.engines):
+        managed.engines.append(engine)

@@ -12,12 +12,11 @@ from typing import Any
 
 import deepspeed
 
-from .._compat import engines
-from .._compat.census import is_engine
-from ..teardown.target import model_behind
-from ..teardown.tombstone import epitaph_of
+from .._compat import anatomy
+from ..engines import registry
+from ..engines.tombstone import record_of
 from . import accelerate, overrides
-from .framework import Framework, Holding, add_engine
+from .framework import Framework, ManagedModel, add_engine
 
 _HELPERS = "_deepspeed_clean_helpers"
 
@@ -39,7 +38,7 @@ def _slots(trainer: Any, wanted: Callable[[Any], bool]) -> list[tuple[Any, Any, 
 
 
 def _engines(trainer: Any) -> list[Any]:
-    held = [value for _, _, value in _slots(trainer, is_engine)]
+    held = [value for _, _, value in _slots(trainer, anatomy.is_engine)]
     return [*held, *accelerate.prepared_engines(trainer.accelerator)]
 
 
@@ -49,13 +48,13 @@ def _main_model(trainer: Any) -> Any:
     found = next(
         (each for each in (*held, *accelerate.prepared_engines(trainer.accelerator)) if each is not None), None
     )
-    return model_behind(found) if is_engine(found) else found
+    return registry.model_of(found) if anatomy.is_engine(found) else found
 
 
 def main_engines(trainer: Any) -> list[Any]:
     """The engines on the model that is trained, oldest first."""
     main = _main_model(trainer)
-    return sorted({each for each in _engines(trainer) if model_behind(each) is main}, key=engines.birth_order)
+    return sorted({each for each in _engines(trainer) if registry.model_of(each) is main}, key=anatomy.birth_order)
 
 
 def _helpers(trainer: Any) -> "weakref.WeakKeyDictionary[Any, Any]":
@@ -63,19 +62,19 @@ def _helpers(trainer: Any) -> "weakref.WeakKeyDictionary[Any, Any]":
     return vars(trainer).setdefault(_HELPERS, weakref.WeakKeyDictionary())  # type: ignore[no-any-return]
 
 
-def holdings(trainer: Any) -> list[Holding]:
+def _managed_models(trainer: Any) -> list[ManagedModel]:
     main = _main_model(trainer)
-    found = [] if main is None else [Holding(main)]
+    found = [] if main is None else [ManagedModel(main)]
     for engine in _engines(trainer):
         add_engine(found, engine, "helper")
     released = [model for model in vars(trainer).get(_HELPERS, ()) if all(model is not h.model for h in found)]
-    return found + [Holding(model, "helper") for model in released]
+    return found + [ManagedModel(model, "helper") for model in released]
 
 
 def forget_main_engines(trainer: Any) -> None:
     main = _main_model(trainer)
-    for container, key, value in _slots(trainer, is_engine):
-        if model_behind(value) is main:
+    for container, key, value in _slots(trainer, anatomy.is_engine):
+        if registry.model_of(value) is main:
             container[key] = None
     for holder in (trainer, trainer.callback_handler):
         holder.model, holder.optimizer, holder.lr_scheduler = main, None, None
@@ -88,11 +87,11 @@ def forget(trainer: Any) -> None:
         forget_main_engines(trainer)
         trainer.is_deepspeed_enabled = False
         overrides.put(trainer, "train", _train)
-    for container, key, value in _slots(trainer, is_engine):
-        if epitaph := epitaph_of(value):
-            model = container[key] = epitaph.living_model()
-            if model is not None and epitaph.config is not None:
-                _helpers(trainer)[model] = epitaph.config
+    for container, key, value in _slots(trainer, anatomy.is_engine):
+        if record := record_of(value):
+            model = container[key] = record.living_model()
+            if model is not None and record.config is not None:
+                _helpers(trainer)[model] = record.config
 
 
 def resume(trainer: Any) -> None:
@@ -133,7 +132,7 @@ def _train(trainer: Any, original: Callable[..., Any], /, *args: Any, **kwargs: 
 TRAINER = Framework(
     "a transformers or TRL Trainer",
     ("transformers.trainer:Trainer",),
-    holdings,
+    _managed_models,
     forget,
     lambda trainer: accelerate.plugins(trainer.accelerator),
 )

@@ -20,9 +20,9 @@ def page_sizes() -> tuple[int, int]:
     return 2 * _MIB, (int(large[1]) if large else 20) * _MIB
 
 
-def read(helper: ModuleType | None, device: int, addresses: Sequence[int]) -> tuple[list[Summary], list[Match]]:
+def read(helper: ModuleType | str | None, device: int, addresses: Sequence[int]) -> tuple[list[Summary], list[Match]]:
     """One device's segments, and the allocated block that each of the addresses lies in."""
-    if helper is None:
+    if not isinstance(helper, ModuleType):
         snapshot = torch.cuda.memory_snapshot(include_traces=False)
         return summaries.summarize(snapshot, device, addresses, *page_sizes())
     rows, matches = helper.summarize(device, addresses, *page_sizes())

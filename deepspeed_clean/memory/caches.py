@@ -31,18 +31,13 @@ def has_private_pools() -> bool:
     return any(map(is_private, torch.cuda.memory_snapshot()))
 
 
-def empty_host_caches() -> None:
-    """Return PyTorch's cache of pinned blocks, and the free pages in malloc's arenas."""
-    empty_pinned_cache()
-    trim_heap()
-
-
 def empty_pinned_cache() -> None:
     if torch.cuda.is_initialized():
         pytorch.empty_pinned_cache()
 
 
 def trim_heap() -> None:
+    """Return the free pages in malloc's arenas."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
     if trim is not None:
         trim(0)

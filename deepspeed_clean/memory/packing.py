@@ -1,53 +1,18 @@
-"""Moving tensors to storages of their own, with a low peak and few gaps between them.
+"""Giving tensors storages of their own, with a low peak and few gaps between them."""
 
-A tensor moves by assignment to its `data`, so it keeps its identity and is valid at every moment.
-"""
-
-import contextlib
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from itertools import filterfalse
+from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import accumulate, filterfalse
 from typing import Any
 
 import torch
 
-from .._compat import accelerator, pytorch
-from .._compat.accelerator import HOST
-from . import caches, paging, room
-
-# Sizes in PyTorch's CUDA allocator: blocks are multiples of the first, and those above the second share a pool.
-_BLOCK = 512
-_SMALL = 2**20
+from .._compat import HOST, accelerator, pytorch
+from . import available, caches
+from .transfer import SMALL, block_size, move, move_into
 
 # Gaps worth a repacking: above this share of the weights, plus this many bytes.
 _GAP_SHARE = 0.05
 _GAP_BYTES = 8 * 2**20
-
-
-def _rounded(nbytes: int) -> int:
-    return -(-nbytes // _BLOCK) * _BLOCK
-
-
-def prepare(sizes: Iterable[int], device: torch.device) -> None:
-    """Leave one free segment in the cache, from which allocations of these sizes are then cut back to back.
-
-    Left to itself the allocator puts tensors of 1 to 10 MiB in segments of 20 MiB, and can waste a third of each.
-    """
-    total = sum(_rounded(size) for size in sizes if size > _SMALL)
-    if device.type == "cuda" and total:
-        # The allocator splits a block only if over 1 MiB remains. Without the segment the tensors may still fit.
-        with contextlib.suppress(torch.OutOfMemoryError):
-            torch.empty(total + _SMALL + _BLOCK, dtype=torch.uint8, device=device)
-
-
-def move(tensors: Sequence[torch.Tensor], device: torch.device, advance: Callable[[int], object] = int) -> None:
-    """Give each tensor a new, unpinned storage on the device. `advance` is told the bytes of each."""
-    prepare((tensor.nbytes for tensor in tensors), device)
-    copies: Iterable[torch.Tensor] = (torch.empty_like(t.data, device=device, pin_memory=False) for t in tensors)
-    if device == HOST and any(tensor.device != HOST for tensor in tensors):
-        copies = paging.paged_in(copies)
-    for copy, tensor in zip(copies, tensors, strict=True):
-        tensor.data = copy.copy_(tensor.data)
-        advance(tensor.nbytes)
 
 
 def is_borrowed(tensor: torch.Tensor) -> bool:
@@ -56,7 +21,7 @@ def is_borrowed(tensor: torch.Tensor) -> bool:
 
 
 def _headroom(device: torch.device, ceiling: int) -> int:
-    return min(ceiling - torch.cuda.memory_allocated(device), room.on_device(device)) - 2 * _SMALL
+    return min(ceiling - torch.cuda.memory_allocated(device), available.on_device(device)) - 2 * SMALL
 
 
 def separate(views: Sequence[torch.Tensor], device: torch.device, ceiling: int) -> bool:
@@ -65,7 +30,7 @@ def separate(views: Sequence[torch.Tensor], device: torch.device, ceiling: int) 
     A buffer is freed only with its last view. What would push a GPU's use above `ceiling` waits on the host.
     """
     if device.type != "cuda":
-        fits = device != HOST or sum(view.nbytes for view in views) <= room.for_this_rank()
+        fits = device != HOST or sum(view.nbytes for view in views) <= available.for_this_rank()
         if fits:
             move(views, device)
         return fits
@@ -73,9 +38,9 @@ def separate(views: Sequence[torch.Tensor], device: torch.device, ceiling: int) 
     detour: list[torch.Tensor] = []
     headroom = _headroom(device, ceiling)
     for view in views:
-        headroom -= _rounded(view.nbytes)
+        headroom -= block_size(view.nbytes)
         (direct if headroom >= 0 else detour).append(view)
-    if detour and sum(view.nbytes for view in detour) > room.for_this_rank():
+    if detour and sum(view.nbytes for view in detour) > available.for_this_rank():
         return False
     move(detour, HOST)
     move(direct, device)
@@ -120,13 +85,13 @@ def close_gaps(tensors: Sequence[torch.Tensor], device: torch.device, ceiling: i
     if device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":
         return
     stranded = _stranded([t for t in tensors if t.device == device and t.numel() and pytorch.is_ordinary(t)], device)
-    total = sum(_rounded(tensor.nbytes) for tensor in stranded)
+    total = sum(block_size(tensor.nbytes) for tensor in stranded)
     if not stranded:
         return
     # All must leave before any returns, or the allocator would fill the old gaps with the new copies.
     if total <= _headroom(device, ceiling):
         _park_on_device(stranded, total, device)
-    elif total <= room.for_this_rank():
+    elif total <= available.for_this_rank():
         move(stranded, HOST)
     else:
         return
@@ -139,8 +104,6 @@ def close_gaps(tensors: Sequence[torch.Tensor], device: torch.device, ceiling: i
 def _park_on_device(tensors: Sequence[torch.Tensor], total: int, device: torch.device) -> None:
     with torch.cuda.stream(torch.cuda.Stream(device)):  # Another stream's allocations come from other segments.
         buffer = torch.empty(total, dtype=torch.uint8, device=device)
-    start = 0
-    for tensor in tensors:
-        slot = buffer[start : start + tensor.nbytes].view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
-        tensor.data = slot.copy_(tensor.data)
-        start += _rounded(tensor.nbytes)
+    starts = accumulate((block_size(tensor.nbytes) for tensor in tensors), initial=0)
+    slots = (buffer[start : start + t.nbytes].view(t.dtype) for t, start in zip(tensors, starts, strict=False))
+    move_into(tensors, (slot.as_strided(t.shape, t.stride()) for slot, t in zip(slots, tensors, strict=True)))

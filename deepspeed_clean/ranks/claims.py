@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from .._compat import distributed
-from .deadlines import GRACE, SHORT_WAIT, Task
+from .deadlines import GRACE, SHORT_WAIT, Task, log
 
 _KEY = "claim"
 _RENEW_AFTER = 0.25
@@ -21,7 +21,7 @@ class Claim(NamedTuple):
     rank: int
     model: str
     call: str
-    is_waiting: bool  # The rank is in a meeting, to gather the weights.
+    is_waiting: bool  # The rank waits for the others, to gather the weights.
     made: float
 
 
@@ -32,6 +32,7 @@ def _post(model: str, call: str, is_waiting: bool) -> Callable[[], None]:
 
 def make(model: str, call: str) -> None:
     """For a rank that keeps its part and waits for nobody."""
+    log("writing a claim to the store")
     Task(_post(model, call, False)).wait(GRACE)
 
 
@@ -50,6 +51,7 @@ def renewer(model: str, call: str) -> Callable[[], None]:
 
 def by_another(ranks: Collection[int]) -> Claim | None:
     """The current claim of one of these ranks. None too if the store does not answer."""
+    log("reading claims from the store")
     store = distributed.shared_store(_KEY)
     task = Task(lambda: store.check([_KEY]) and store.get(_KEY))
     if not task.wait(GRACE) or task.error or not task.result():

@@ -15,10 +15,10 @@ from typing import Any, TypedDict
 import torch
 import torch.distributed as dist
 
-from .._compat import accelerator, distributed
+from .._compat import HOST, distributed
 from ..errors import RankError
 from . import streams
-from .deadlines import GRACE, Task, poll
+from .deadlines import GRACE, Task, log, poll
 
 _FLAG_BYTES = 16  # At the end of each row. One would do, but NCCL is faster on aligned rows.
 _LONGEST_PAUSE = 0.001
@@ -98,26 +98,21 @@ def broadcast(messages: Sequence[tuple[torch.Tensor, int, dist.ProcessGroup]], t
 
     if not messages:
         return
-    task = streams.task(start_the_rest)  # NCCL may wait for its peers here, and no interrupt stops it half way.
-    _finish(task, timeout)
+    log("waiting for %d broadcasts", len(messages))
+    # NCCL may wait for its peers here, and no interrupt stops it half way.
+    streams.task(start_the_rest).result_within(timeout, _late(timeout))
     for work in works:
         _wait(work, timeout)
 
 
-def _late(timeout: float) -> RankError:
-    return RankError(f"Another rank stopped answering for longer than the timeout of {timeout:g} s.")
-
-
-def _finish(task: Task[Any], timeout: float) -> Any:
-    if not task.wait(timeout):
-        raise _late(timeout)
-    return task.result()
+def _late(timeout: float) -> str:
+    return f"Another rank stopped answering for longer than the timeout of {timeout:g} s."
 
 
 def _wait(work: Any, timeout: float) -> None:
     # With a timeout of its own, NCCL's `wait` would abort the communicator, and block the current stream first.
     if not poll(work.is_completed, timeout, longest=_LONGEST_PAUSE):
-        raise _late(timeout)
+        raise RankError(_late(timeout))
     work.wait()
 
 
@@ -128,7 +123,7 @@ class Series:
         """A private series runs on a gloo group of its own, which `connect` makes."""
         self.group, self.count, self._timeout = group, count, timeout
         self._through: Any = None if private else group
-        device = accelerator.HOST if private else distributed.wire(group)
+        device = HOST if private else distributed.device_of(group)
         row_bytes = width + -width % _FLAG_BYTES + _FLAG_BYTES
         self.rows = torch.zeros(group.size(), row_bytes, dtype=torch.uint8, device=device)
         self._flagged_row = torch.ones_like(self.rows[0])  # Made now: later the GPU may be blocked, or full.
@@ -142,10 +137,13 @@ class Series:
         if self._through is None:
             store = distributed.shared_store(f"{call}/{name_of(self.group)}")
             arguments = (store, self.group.rank(), self.group.size(), self._timeout)
-            self._through = _finish(Task(lambda: distributed.connect_privately(*arguments)), self._timeout)
+            log("connecting a gloo group for the gather")
+            task = Task(lambda: distributed.connect_privately(*arguments))
+            self._through = task.result_within(self._timeout, _late(self._timeout))
 
     def all_gather(self) -> None:
         """Needs every rank of the group. Sends this rank's row, and fills the others."""
+        log("waiting for all-gather %d of %d", self._launched + 1, self.count)
         self._run(lambda: self._launch(self.rows[self.group.rank()]), self._timeout)
         self._complete(self._timeout)
 
@@ -177,7 +175,7 @@ class Series:
         if self.rows.is_cpu or self._launched:
             action()
         else:  # NCCL connects to its peers in the first collective of a size, and blocks meanwhile.
-            _finish(streams.task(action), timeout)
+            streams.task(action).result_within(timeout, _late(timeout))
 
     def _started(self) -> int:
         """The backend's count holds even if an interrupt came between the launch and our own note of it."""

@@ -1,5 +1,6 @@
-"""Timeouts, and waiting with one for calls that take none."""
+"""Timeouts, waiting with one for calls that take none, and the log that says where a rank is waiting."""
 
+import logging
 import math
 import threading
 import time
@@ -9,7 +10,8 @@ from datetime import timedelta
 from numbers import Real
 from typing import Generic, TypeVar
 
-from ..errors import OptionError
+from ..errors import OptionError, RankError
+from . import hosts
 
 DEFAULT_TIMEOUT = 600.0
 SHORT_WAIT = 3.0  # For ranks that a call can do without.
@@ -19,6 +21,15 @@ _LONGEST_TIMEOUT = 1e8  # Three years. Locks and C++ clocks overflow not far abo
 _SIGNAL_CHECK = 0.05
 
 T = TypeVar("T")
+
+
+_log = logging.getLogger("deepspeed_clean")
+
+
+def log(message: str, *args: object) -> None:
+    """Call it before each step and each wait, so that the last line of a stuck rank says where it is."""
+    if _log.isEnabledFor(logging.DEBUG):
+        _log.debug(f"rank %d: {message}", hosts.rank(), *args)
 
 
 def seconds_in(timeout: float | timedelta) -> float:
@@ -44,7 +55,7 @@ class Task(Generic[T]):
 
     def __init__(self, action: Callable[[], T], *, start: bool = True) -> None:
         self._done, self._claimed = threading.Event(), threading.Lock()
-        self._error: BaseException | None = None
+        self.error: BaseException | None = None
         self._action: Callable[[], T] | None = action
         self._thread = threading.Thread(target=self._run, name="deepspeed_clean", daemon=True)
         if start:
@@ -70,7 +81,7 @@ class Task(Generic[T]):
                 raise CancelledError
             self._value = action()
         except BaseException as error:  # noqa: BLE001 - `result` raises it
-            self._error = error
+            self.error = error
         self._done.set()
 
     def wait(self, seconds: float) -> bool:
@@ -85,12 +96,13 @@ class Task(Generic[T]):
             self._thread.join()
         return True
 
-    @property
-    def error(self) -> BaseException | None:
-        return self._error
+    def result_within(self, seconds: float, complaint: str) -> T:
+        if not self.wait(seconds):
+            raise RankError(complaint)
+        return self.result()
 
     def result(self) -> T:
         """Only after the call has ended."""
-        if self._error is not None:
-            raise self._error
+        if self.error is not None:
+            raise self.error
         return self._value

@@ -4,18 +4,17 @@ With NCCL that is a collective, so all ranks agree on it first. If they do not a
 teardown or engine.
 """
 
-import gc
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from .. import heap
 from .._compat import distributed, group_caches
-from ..errors import RankError
 from . import collectives, hosts, streams
-from .deadlines import SHORT_WAIT
-from .meeting import Meeting
+from .agreement import RankAgreement
+from .deadlines import SHORT_WAIT, log
 from .protocol import AbsentError
 
 
@@ -30,50 +29,45 @@ _families: list[_Family] = []
 
 
 def track(found: Iterable[tuple[str, Iterable[Any]]]) -> None:
-    known = {group for family in _families for group in family.groups}
+    known = {dist.group.WORLD, *(group for family in _families for group in family.groups)}
     for kind, groups in found:
-        if fresh := [g for g in dict.fromkeys(groups) if distributed.is_live_subgroup(g) and g not in known]:
+        if fresh := [g for g in dict.fromkeys(groups) if distributed.is_alive(g) and g not in known]:
             _families.append(_Family(kind, fresh))
             known.update(fresh)
 
 
-def destroy_unused(timeout: float, *, cached_too: bool) -> bool:
+def destroy_unused(running: Iterable[Any], timeout: float, *, cached_too: bool) -> bool:
     """Needs every rank, but waits only briefly. False if unused groups are left.
 
-    With `cached_too`, also those that DeepSpeed would hand to the next engine.
+    The groups of the running engines stay. Those that DeepSpeed would hand to the next go only with `cached_too`.
     """
     _families[:] = [family for family in _families if all(map(distributed.is_alive, family.groups))]
-    if not (unused := _unused(cached_too)):
+    if not (unused := _unused(running, cached_too)):
         return True
-    meeting = Meeting(range(hosts.world_size()), timeout, "the release of process groups", channel="groups/")
+    agreement = RankAgreement(range(hosts.world_size()), timeout, "the release of process groups", channel="groups/")
     message = [(family.kind, [(collectives.name_of(g), g.size()) for g in family.groups]) for family in unused]
     try:
-        kinds, disputed = meeting.agree("groups", message, _decide, seconds=SHORT_WAIT)
+        kinds, disputed = agreement.agree("groups", message, _decide, seconds=SHORT_WAIT)
     except AbsentError:
         return False
     agreed = [f for f in unused if f.kind in kinds and set(map(collectives.name_of, f.groups)).isdisjoint(disputed)]
     groups = [group for family in agreed for group in family.groups]
     _families[:] = [family for family in _families if family not in agreed]
     group_caches.forget(groups.__contains__)
+    log("destroying %d process groups", len(groups))
     task = streams.task(lambda: [dist.destroy_process_group(group) for group in groups])
-    if not task.wait(timeout):
-        raise RankError(f"Destroying the model's process groups outlasted the timeout of {timeout:g} s.")
-    task.result()
+    task.result_within(timeout, f"Destroying the model's process groups outlasted the timeout of {timeout:g} s.")
     return len(agreed) == len(unused)
 
 
-def _unused(cached_too: bool) -> list[_Family]:
+def _unused(running: Iterable[Any], cached_too: bool) -> list[_Family]:
     def without(families: list[_Family], used: set[Any]) -> list[_Family]:
         return [family for family in families if used.isdisjoint(family.groups)]
 
     if not _families:
         return []
-    idle = without(_families, group_caches.of_running_engines() | (set() if cached_too else group_caches.cached()))
-    if idle and len(unused := without(idle, group_caches.of_models())) == len(idle):
-        return unused
-    if idle:
-        gc.collect()  # Ranks must agree, so a model that only awaits collection cannot count.
-    return idle and without(idle, group_caches.of_models())
+    idle = without(_families, group_caches.of_engines(running) | (set() if cached_too else group_caches.cached()))
+    return idle and heap.without_garbage(lambda: without(idle, group_caches.of_models()), idle.__ne__)
 
 
 def _decide(messages: Mapping[int, Any]) -> tuple[list[str], list[str]]:

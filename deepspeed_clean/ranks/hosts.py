@@ -19,6 +19,10 @@ def identity() -> str:
     return boot.read_text().strip() if boot.exists() else socket.gethostname()
 
 
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 

@@ -1,11 +1,11 @@
-"""How one meeting runs in the rendezvous store. Every call here blocks for as long as the store does.
+"""How one round of agreement runs in the rendezvous store. Every call here blocks for as long as the store does.
 
-The lowest rank leads. It opens the meeting under a random id, so keys that a killed job left never count. Each other
+The lowest rank leads. It opens the round under a random id, so keys that a killed job left never count. Each other
 rank posts its message and raises a counter. The leader alone reads the messages, and publishes one verdict, so the
 traffic is linear in the ranks.
 
-The outcome is written to one key, `state`, by compare-and-set: either the meeting took place for every rank or for
-none. That key names the last meeting that did, which is enough, since the next cannot take place before every rank
+The outcome is written to one key, `state`, by compare-and-set: either the round took place for every rank or for
+none. That key names the last round that did, which is enough, since the next cannot take place before every rank
 has read it. All other keys are deleted afterwards.
 """
 
@@ -25,7 +25,7 @@ from .deadlines import GRACE, poll
 
 State = dict[str, Any]
 
-_INITIAL = json.dumps({"open": None, "met": None, "failed": None})
+_INITIAL = json.dumps({"open": None, "done": None, "failed": None})
 _POLLS_A_SECOND = 4000  # At most, by all ranks together.
 _FEW_RANKS = 32
 
@@ -55,13 +55,13 @@ def failure_of(call: str, state: State) -> str | None:
 
 
 def report_failure(store: Any, call: str, reason: str) -> None:
-    """End all later meetings of a call. The first reason stands."""
+    """End all later rounds of a call. The first reason stands."""
     _update(store, {"failed": [call, reason]}, lambda state: failure_of(call, state) is None)
 
 
 @dataclass
-class Attendance:
-    """One rank at one meeting."""
+class Participant:
+    """One rank in one round."""
 
     store: Any
     rank: int
@@ -70,28 +70,28 @@ class Attendance:
     decide: Callable[[dict[int, Any]], Any]
     deadline: float
     complain: Callable[[str], str]  # Words the error, given who is absent.
-    call: str | None  # The id of the call's first meeting; None for that meeting itself.
+    call: str | None  # The id of the call's first round; None for that round itself.
     step: int
     while_waiting: Callable[[], None]
     stop: threading.Event = field(default_factory=threading.Event)
 
     def run(self) -> tuple[str, Any]:
-        """The meeting's id and its verdict."""
+        """The round's id and its verdict."""
         is_leader = self.rank == self.ranks[0]
         while True:
-            meeting = f"{self.call}.{self.step}" if self.call else self._open() if is_leader else self._await_leader()
+            round_id = f"{self.call}.{self.step}" if self.call else self._open() if is_leader else self._await_leader()
             try:
-                (self._lead if is_leader else self._follow)(meeting)
+                (self._lead if is_leader else self._follow)(round_id)
             finally:
-                state = self._close(meeting)
-            if state["met"] == meeting:
-                return meeting, self._take_verdict(meeting, is_leader)
-            self.store.delete_key(f"count/{meeting}")
+                state = self._close(round_id)
+            if state["done"] == round_id:
+                return round_id, self._take_verdict(round_id, is_leader)
+            self.store.delete_key(f"count/{round_id}")
             if self.call and not self._is_over():
                 raise RankFailedError(failure_of(self.call, state))
             if self._is_over():
-                raise AbsentError(self._complaint(meeting))
-            # Another rank gave up on this first meeting, and may come again.
+                raise AbsentError(self._complaint(round_id))
+            # Another rank gave up on this first round, and may come again.
 
     def _is_over(self) -> bool:
         return self.stop.is_set() or time.monotonic() >= self.deadline
@@ -110,57 +110,57 @@ class Attendance:
     def _followers_pause(self) -> float:
         return min(len(self.ranks) / _POLLS_A_SECOND, GRACE)
 
-    def _is_open(self, meeting: str, state: State) -> bool:
+    def _is_open(self, round_id: str, state: State) -> bool:
         if self.call is None:
-            return bool(state["open"] == meeting)
-        return state["met"] != meeting and failure_of(self.call, state) is None
+            return bool(state["open"] == round_id)
+        return state["done"] != round_id and failure_of(self.call, state) is None
 
     def _open(self) -> str:
-        meeting, state = uuid.uuid4().hex[:16], read_state(self.store)
-        for earlier in filter(None, (state["open"], state["met"])):  # A killed or slow rank leaves these.
+        round_id, state = uuid.uuid4().hex[:16], read_state(self.store)
+        for earlier in filter(None, (state["open"], state["done"])):  # A killed or slow rank leaves these.
             self.store.delete_key(f"count/{earlier}")
-        _update(self.store, {"open": meeting}, lambda _: True)
-        return meeting
+        _update(self.store, {"open": round_id}, lambda _: True)
+        return round_id
 
     def _await_leader(self) -> str:
         while not self._is_over():
             self._wait(lambda: read_state(self.store)["open"])
-            if meeting := read_state(self.store)["open"]:
-                return str(meeting)
+            if round_id := read_state(self.store)["open"]:
+                return str(round_id)
         raise AbsentError(self.complain(f"Rank(s) {self.ranks[:1]}"))
 
-    def _follow(self, meeting: str) -> None:
-        self.store.set(f"post/{self.rank}", json.dumps([meeting, self.message]))
-        self.store.add(f"count/{meeting}", 1)
-        self._wait(lambda: not self._is_open(meeting, read_state(self.store)))
+    def _follow(self, round_id: str) -> None:
+        self.store.set(f"post/{self.rank}", json.dumps([round_id, self.message]))
+        self.store.add(f"count/{round_id}", 1)
+        self._wait(lambda: not self._is_open(round_id, read_state(self.store)))
 
-    def _lead(self, meeting: str) -> None:
+    def _lead(self, round_id: str) -> None:
         others = self.ranks[1:]
 
         def are_all_here() -> bool:
-            return bool(self.store.add(f"count/{meeting}", 0) == len(others))
+            return bool(self.store.add(f"count/{round_id}", 0) == len(others))
 
-        self._wait(lambda: are_all_here() or not self._is_open(meeting, read_state(self.store)))
+        self._wait(lambda: are_all_here() or not self._is_open(round_id, read_state(self.store)))
         if self.stop.is_set() or not are_all_here():
             return
         posts = list(map(json.loads, self.store.multi_get([f"post/{rank}" for rank in others])))
-        if all(tag == meeting for tag, _ in posts):
+        if all(tag == round_id for tag, _ in posts):
             messages = [json.loads(json.dumps(self.message)), *(message for _, message in posts)]
             self.store.set("verdict", json.dumps(self.decide(dict(zip(self.ranks, messages, strict=True)))))
-            _update(self.store, {"open": None, "met": meeting}, lambda state: self._is_open(meeting, state))
+            _update(self.store, {"open": None, "done": round_id}, lambda state: self._is_open(round_id, state))
 
-    def _close(self, meeting: str) -> State:
-        """Call the meeting off, unless it has an outcome."""
-        if not self._is_open(meeting, state := read_state(self.store)):
+    def _close(self, round_id: str) -> State:
+        """Call the round off, unless it has an outcome."""
+        if not self._is_open(round_id, state := read_state(self.store)):
             return state
         changes: State = {"open": None}
         if self.call:
-            reason = f"Rank {self.rank} was interrupted." if self.stop.is_set() else self._complaint(meeting)
+            reason = f"Rank {self.rank} was interrupted." if self.stop.is_set() else self._complaint(round_id)
             changes = {"failed": [self.call, reason]}
-        return _update(self.store, changes, lambda state: self._is_open(meeting, state))
+        return _update(self.store, changes, lambda state: self._is_open(round_id, state))
 
-    def _take_verdict(self, meeting: str, is_leader: bool) -> Any:
-        verdict, count = json.loads(self.store.get("verdict")), f"count/{meeting}"
+    def _take_verdict(self, round_id: str, is_leader: bool) -> Any:
+        verdict, count = json.loads(self.store.get("verdict")), f"count/{round_id}"
         with contextlib.suppress(dist.DistError):  # The store's host may be done, and gone.
             if not is_leader:
                 self.store.delete_key(f"post/{self.rank}")
@@ -171,13 +171,13 @@ class Attendance:
                 self.store.delete_key(count)
         return verdict
 
-    def _complaint(self, meeting: str) -> str:
+    def _complaint(self, round_id: str) -> str:
         leader, *others = self.ranks
         if self.rank != leader and len(self.ranks) > _FEW_RANKS:  # If all looked, the traffic would be quadratic.
             return self.complain(f"Some rank (rank {leader} can say which)")
-        absent = [rank for rank in others if not self._has_posted(rank, meeting)] or [leader]
+        absent = [rank for rank in others if not self._has_posted(rank, round_id)] or [leader]
         return self.complain(f"Rank(s) {absent[:_FEW_RANKS]}{' and more' * (len(absent) > _FEW_RANKS)}")
 
-    def _has_posted(self, rank: int, meeting: str) -> bool:
+    def _has_posted(self, rank: int, round_id: str) -> bool:
         key = f"post/{rank}"
-        return bool(self.store.check([key]) and json.loads(self.store.get(key))[0] == meeting)
+        return bool(self.store.check([key]) and json.loads(self.store.get(key))[0] == round_id)

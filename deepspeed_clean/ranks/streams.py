@@ -13,9 +13,9 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from .._compat import accelerator
+from .._compat import HOST, accelerator
 from ..errors import RankError
-from .deadlines import GRACE, Task, poll
+from .deadlines import GRACE, Task, log, poll
 
 T = TypeVar("T")
 
@@ -40,7 +40,8 @@ class Synchronization:
 
     def __init__(self) -> None:
         self._started, self._task = time.monotonic(), None
-        if accelerator.device() != accelerator.HOST and dist.is_initialized() and dist.get_world_size() > 1:
+        log("waiting for the device")
+        if accelerator.device() != HOST and dist.is_initialized() and dist.get_world_size() > 1:
             self._task = task(accelerator.synchronize)
         else:
             accelerator.synchronize()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ..errors import RankError
+from .deadlines import log
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ def choose(announced: list[list[str]]) -> str | None:
 
 def take(attempt: Callable[[], T], timeout: float) -> T:
     """Run the attempt while no other thread runs one, and again for as long as it raises OutOfTurnError."""
+    log("waiting for teardowns in other threads")
     deadline, thread = time.monotonic() + timeout, threading.get_ident()
     try:
         while True:

@@ -1,11 +1,15 @@
 """The report of `segments()`."""
 
 import os
+from collections import Counter
 from typing import Any, Literal
 
+from ..errors import DeepSpeedCleanError
+from . import plots
 from .base import Record, Role, format_bytes, format_table
 
 _SEGMENTS_SHOWN = 5
+_BARS = 24
 
 
 class Owner(Record):
@@ -60,9 +64,14 @@ class SegmentsReport(Record):
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draw the segments, coloured by role, and return the figure. A path ending in .png or .svg saves it."""
-        from .segment_map import draw
-
-        return draw(self, path)
+        plots.check_path(path)
+        if not self.segments:
+            raise DeepSpeedCleanError(f"There are no segments to draw: {self.reason or 'the allocator holds none'}.")
+        # After a backward pass most segments are empty, and would crowd out those that tell something.
+        shown = [each for each in self.segments if each.releasable < each.size] or list(self.segments)
+        totals = (f"{format_bytes(getattr(self, name))} {name}" for name in ("allocated", "stranded", "releasable"))
+        left_out = f" ({empty} empty segments are not drawn)" if (empty := len(self.segments) - len(shown)) else ""
+        return plots.draw_segments(_bars(shown), f"GPU {self.device}: {', '.join(totals)}{left_out}", path)
 
     def __str__(self) -> str:
         if self.path == "none":
@@ -78,3 +87,25 @@ class SegmentsReport(Record):
         if rest := worst[_SEGMENTS_SHOWN:]:
             lines.append(f"{format_bytes(sum(each.stranded for each in rest))} is stranded in {len(rest)} more")
         return "\n".join(lines)
+
+
+def _bars(segments: list[Segment]) -> list[tuple[str, Counter[str]]]:
+    """The largest segments, each named for its largest owner, and one bar for all the others."""
+    ordered = sorted(segments, key=lambda each: -each.size)
+    bars = [(_label(each), _sizes(each)) for each in ordered[:_BARS]]
+    if rest := ordered[_BARS:]:
+        bars.append((f"{len(rest)} smaller segments", sum(map(_sizes, rest), Counter())))
+    return bars
+
+
+def _label(segment: Segment) -> str:
+    name = segment.owners[0].name if segment.owners else "unnamed blocks" if segment.allocated else "empty"
+    return name if len(name) <= 48 else f"{name[:22]}...{name[-23:]}"
+
+
+def _sizes(segment: Segment) -> Counter[str]:
+    sizes: Counter[str] = Counter(stranded=segment.stranded, releasable=segment.releasable, other=segment.allocated)
+    for owner in segment.owners:
+        sizes["other"] -= owner.nbytes
+        sizes[owner.role] += owner.nbytes
+    return sizes

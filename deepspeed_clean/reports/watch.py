@@ -5,6 +5,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from ..errors import DeepSpeedCleanError
+from . import plots
 from .base import Record, format_bytes
 
 Verdict = Literal[
@@ -106,9 +108,11 @@ class WatchReport(Record):
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draw the timeline, save it if a .png or .svg path is given, and return the matplotlib figure."""
-        from .timeline_plot import draw  # It imports this module.
-
-        return draw(self, path)
+        plots.check_path(path)
+        if not self.timeline:
+            raise DeepSpeedCleanError("There is nothing to draw: no step has ended under the watch.")
+        marks = [*((f.step, f.verdict) for f in self.findings), *((a.step, "remedy") for a in self.actions[:1])]
+        return plots.draw_timeline(list(map(dict, self.timeline)), marks, str(self).partition("\n")[0], path)
 
     def __str__(self) -> str:
         ranks = f"{len(self.ranks)} ranks" if len(self.ranks) > 1 else f"rank {self.ranks[0]}"

@@ -1,5 +1,1 @@
-"""The teardown itself: check, secure the weights, release."""
-
-from .runner import release
-
-__all__ = ["release"]
+"""The phases of ending an engine: check, secure the weights, release. Start at runner.py."""

@@ -6,21 +6,21 @@ from .._compat import nvme, partitions
 from ..diagnose import survivors
 from ..memory.inventory import Entry, Inventory, storage_sizes
 from ..reports import Survivor
-from . import weights
+from . import placement
 from .target import Target
 
 # Scalars such as a gradient norm that the user kept are not worth a line in the report, let alone a collection.
 _SMALLEST_SURVIVOR = 1024
 
 
-class Accounts:
+class Accounting:
     """Unlike `memory_report`, it takes only the target's own storages, and spends no time on naming parameters."""
 
     def __init__(self, target: Target) -> None:
         self.inventory = inventory = Inventory()
         self.survivors: list[Survivor] = []
         self._target = target
-        for tensor in weights.kept(target):
+        for tensor in placement.kept(target):
             inventory.add("the weights' old storage", tensor, "weights")
         for param in target.partitioned:
             inventory.add("a gathered parameter", param, "gathered_parameters")
@@ -42,7 +42,7 @@ class Accounts:
 
     def kept_and_freed(self) -> tuple[int, int]:
         """The bytes of the weights, and how many fewer the engine and model hold than before."""
-        entries, kept = self.inventory.entries, storage_sizes(weights.kept(self._target))
+        entries, kept = self.inventory.entries, storage_sizes(placement.kept(self._target))
         gone = sum(entry.nbytes for entry in entries.values() if entry.reference.expired())
         new = sum(nbytes for key, nbytes in kept.items() if key not in entries)
         return sum(kept.values()), max(gone - new, 0)
@@ -52,6 +52,5 @@ class Accounts:
         if all(entry.reference.expired() for entry in large):
             return []
         shared = self._target.shared_params
-        shards = map(partitions.shard, filter(partitions.is_partitioned, shared))
-        alive = self.inventory.alive([*weights.kept(self._target), *shared, *shards])
+        alive = self.inventory.alive([*placement.kept(self._target), *shared, *map(partitions.stored, shared)])
         return [entry for entry in alive if entry.nbytes >= _SMALLEST_SURVIVOR]

@@ -3,12 +3,11 @@
 import warnings
 from typing import Any
 
-import torch.distributed as dist
-
-from .._compat import engines, partitions
+from .._compat import anatomy, partitions
 from ..errors import DeepSpeedCleanWarning
+from ..ranks import hosts
 from .options import Weights
-from .runner import release
+from .runner import tear_down
 
 # Only an open write block or an unfinished checkpoint makes these teardowns wait for other ranks at all.
 _SECONDS = 5
@@ -16,12 +15,11 @@ _SECONDS = 5
 
 def release_after_error(engine: Any, weights: Weights) -> None:
     """Release an engine without gathering. A failure becomes a warning."""
-    alone = not dist.is_initialized() or dist.get_world_size() == 1
-    sharded = any(map(partitions.is_partitioned, engines.parameters_of(engine)))
-    if not alone and weights != "discard" and (sharded or weights == "rank0"):
+    sharded = any(map(partitions.is_partitioned, anatomy.parameters_of(engine)))
+    if hosts.world_size() > 1 and weights != "discard" and (sharded or weights == "rank0"):
         weights = "sharded"
     try:
-        release(engine, weights=weights, timeout=_SECONDS)
+        tear_down(engine, weights=weights, timeout=_SECONDS)
     except Exception as error:  # noqa: BLE001 - it must not take the place of the first error
         _warn(f"An engine could not be released after an error: {error}")
     else:

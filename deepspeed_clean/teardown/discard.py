@@ -1,6 +1,5 @@
 """Dropping a model's weights, without taking any from the caller or from another model."""
 
-import gc
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,13 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat import census, parameters, partitions, pytorch, quantized
-from .._compat.accelerator import HOST
+from .. import heap
+from .._compat import HOST, anatomy, parameters, partitions, pytorch, quantized
+from ..engines import registry
 from ..memory import packing
 from ..reports import format_bytes
-from . import guards, pending, recover
+from ..weights import guards, location, zero3
+from . import recover
 from .preflight import Plan
-from .target import Target, modules_in
+from .target import Target
 
 
 @dataclass
@@ -27,14 +28,12 @@ class Holders:
     other_modules: list[nn.Module]  # Those outside the model that have one of its parameters as their own.
 
 
-def find_holders(target: Target) -> Holders:
+def other_holders(target: Target) -> Holders:
     """Call it when the engine is empty. The heap is searched only if reference counts hint at another model."""
     held = set(_held_parameters(target))
     if not any(map(partitions.is_partitioned, held)) and not _are_layers_held(target):
         return Holders(held, set(), set(), [])
-    if _other_models(target) != ([], []):
-        gc.collect()  # One that only awaits collection does not count.
-    layers, others = _other_models(target)
+    layers, others = heap.without_garbage(lambda: _other_models(target), any)
     claimed = set(pytorch.parameters_of([*layers, *others])).intersection(target.params)
     return Holders(held | claimed, claimed, set(layers), others)
 
@@ -49,7 +48,7 @@ def _held_parameters(target: Target) -> list[nn.Parameter]:
     known = Counter(id(param) for facts in target.engines for each in (facts.params, facts.trained) for param in each)
     known.update(id(param) for facts in target.engines for param in facts.user_attributes)
     known.update(id(param) for module in target.modules for param in module._parameters.values())
-    known.update({id(param): parameters.references_to_itself(param) for param in target.partitioned})
+    known.update({id(param): parameters.references_from_attributes(param) for param in target.partitioned})
     if not _with_more_references(target.params, known):
         return []
     known.update(map(id, _in_attributes(target.modules)))
@@ -74,13 +73,13 @@ def _other_models(target: Target) -> tuple[list[nn.Module], list[nn.Module]]:
     own, params = set(target.modules), set(target.params)
     layers: list[nn.Module] = []
     others = []
-    for module in census.instances(nn.Module):
-        if module in own or census.is_engine(module) or "_modules" not in vars(module) or guards.is_discarded(module):
+    for module in heap.instances(nn.Module):
+        if module in own or anatomy.is_engine(module) or "_modules" not in vars(module) or guards.is_discarded(module):
             continue
         shared = own.intersection(pytorch.children_of(module))
         # A wrapper of the whole model, such as PEFT's or a LightningModule, is not another model.
-        if shared and target.model not in modules_in(module):
-            layers += (layer for child in shared for layer in modules_in(child) if layer in own)
+        if shared and target.model not in registry.modules_in(module):
+            layers += (layer for child in shared for layer in registry.modules_in(child) if layer in own)
         if not params.isdisjoint(pytorch.parameters_of([module])):
             others.append(module)
     return layers, others
@@ -96,7 +95,7 @@ def discard(target: Target, plan: Plan, holders: Holders, ceiling: int) -> None:
     for module in (*holders.other_modules, *holders.shared_layers):
         guards.update_sharded(module)
     if kept:
-        size = format_bytes(sum((partitions.shard(p) if partitions.is_partitioned(p) else p).nbytes for p in kept))
+        size = format_bytes(sum(partitions.stored(p).nbytes for p in kept))
         plan.notes.append(
             f"{len(kept)} parameters ({size}) keep their values, because something outside the model holds them, such "
             "as another model or the list that was made for the optimizer. They go when that does."
@@ -117,7 +116,7 @@ def discard(target: Target, plan: Plan, holders: Holders, ceiling: int) -> None:
             quantized.forget_side_tensors(param)
         if not param.is_meta:
             param.data = param.data.new_empty(0, device=HOST)
-        pending.clear(param)
+        location.unmark(param)
 
 
 def _keeps_its_values(param: nn.Parameter, plan: Plan, holders: Holders) -> bool:
@@ -131,13 +130,13 @@ def _hand_over(params: list[nn.Parameter], plan: Plan, ceiling: int) -> None:
     """Make these parameters independent of the buffers that they share with the rest of the model."""
     for param in filter(partitions.is_partitioned, params):
         partitions.cut_from_base(param)
-        if (shard := partitions.spread(param)).ranks == 1:
+        if (shard := zero3.shard_of(param)).ranks == 1:
             recover.adopt({param: shard.own_elements().view(shard.shape)})
-    tensors = [partitions.shard(p) if partitions.is_partitioned(p) else p for p in params if pending.is_marked(p)]
+    tensors = [partitions.stored(p) for p in params if location.is_marked(p)]
     for device in {tensor.device for tensor in tensors} if not plan.is_stuck else ():
         packing.separate([t for t in tensors if t.device == device and packing.is_borrowed(t)], device, ceiling)
     for param in params:
-        pending.clear(param)
+        location.unmark(param)
 
 
 def _empty(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Literal, get_args
 
 from ..errors import OptionError
-from ..ranks.deadlines import seconds_in
+from ..ranks import DEFAULT_TIMEOUT, seconds_in
 
 Weights = Literal["auto", "device", "cpu", "rank0", "sharded", "discard"]
 
@@ -17,7 +17,7 @@ class Options:
     timeout: float
 
 
-def validate(weights: Weights, master: bool, timeout: float | timedelta) -> Options:
+def validate(weights: Weights = "auto", master: bool = False, timeout: float | timedelta = DEFAULT_TIMEOUT) -> Options:
     if not isinstance(weights, str) or weights not in get_args(Weights):
         raise OptionError(f"weights must be one of {', '.join(map(repr, get_args(Weights)))}, not {weights!r}.")
     if not isinstance(master, bool):

@@ -1,5 +1,6 @@
 """Phase one: decide what will happen, with every rank that must take part. A refusal here changes nothing."""
 
+import functools
 import warnings
 import zlib
 from dataclasses import dataclass
@@ -9,16 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._compat import accelerator, blocks, features, masters, parallel, parameters, partitions
-from .._compat.accelerator import HOST
-from .._compat.spread import Spread
+from .._compat import HOST, accelerator, blocks, features, parallel, parameters, partitions
 from ..errors import DeepSpeedCleanWarning, DoesNotFitError, NoWeightsError, RankError
 from ..memory.inventory import Inventory
-from ..ranks import claims, collectives, hosts
-from ..ranks.meeting import Meeting
+from ..ranks import RankAgreement, claims, collectives, hosts
 from ..ranks.streams import Synchronization
 from ..reports import Placement
-from . import agreement, fit, guards, pending
+from ..weights import guards, location, masters, zero3
+from ..weights.gather import Sources, by_group
+from ..weights.sharded import ShardedTensor
+from . import capacity, handshake
 from .options import Options
 from .target import Target
 
@@ -36,10 +37,10 @@ class Plan:
     destination: torch.device | None  # None: this rank keeps no whole weights.
     stays: bool  # The model is plain already, and no place was asked for.
     master: bool
-    masters: dict[nn.Parameter, Spread]
+    masters: dict[nn.Parameter, ShardedTensor]
     blocks: list[Any]
     editors: dict[int, int | None]  # By parameter id, the rank whose edits count; None in a read-only block.
-    meeting: Meeting
+    agreement: RankAgreement
     notes: list[str]
     is_stuck: bool  # A collective blocks this rank's GPU, so nothing may wait for the GPU.
     private: bool  # The model's process groups are out of step or broken, so a gather needs one of its own.
@@ -54,42 +55,46 @@ def check(target: Target, options: Options, inventory: Inventory) -> Plan:
     open_blocks = blocks.open_on(partitioned)
     editors = {key: rank for block in open_blocks for key, rank in blocks.modifiers(block).items()}
     edited = [param for param in partitioned if editors.get(id(param)) is not None and partitions.is_gathered(param)]
-    shards = {param: partitions.spread(param) for param in partitioned}
+    shards = {param: zero3.shard_of(param) for param in partitioned}
     sources = shards | found_masters
     moved = {param: sources[param] for param in edited} if placement in ("sharded", "discard") else sources
 
-    groups = _groups_of(moved)
+    groups = list(by_group(moved))
     writers = [rank for facts in target.engines for rank in features.checkpoint_ranks(facts.engine)]
     needed = [*_ranks_in([*groups, *partitions.replica_groups(moved)]), *writers]
     sharers = [] if guards.is_discarded(target.model) else _ranks_with_other_parts(target, shards)
     can_go_alone = placement == "discard" and len(set(needed)) < 2
-    meeting = Meeting(sharers if can_go_alone else needed, options.timeout, "this teardown", _ALONE)
-    destination = _destination(placement, meeting.rank)
+    agreement = RankAgreement(sharers if can_go_alone else needed, options.timeout, "this teardown", _ALONE)
+    destination = _destination(placement, agreement.rank)
     stays = placement == "device" and options.weights != "device" and _is_plain(target)
     layout = [(partitions.number_of(p), s.shape, s.dtype, s.ranks, editors.get(id(p))) for p, s in moved.items()]
-    request = agreement.Request(
+    freed = functools.cache(lambda: capacity.freed_first(target, sources, inventory))
+
+    def demand(placement: Placement, destination: torch.device | None) -> capacity.Demand:
+        needed = _needs(target, sources, placement, destination, options.master)
+        return capacity.demand(needed, freed() if any(needed.values()) else None, outsiders=placement != "rank0")
+
+    request = handshake.Request(
         call=f"weights={options.weights!r}, master={options.master}",
         model=_checksum([(partitions.number_of(param), shard.shape) for param, shard in shards.items()]),
         engine=max((facts.birth for facts in target.engines), default=0),
         layout=_checksum([entry for entry in layout if entry[3] > 1]),
         can_go_alone=can_go_alone,
-        fallback=None,
+        fallback=demand("sharded", None) if options.weights == "auto" and partitioned else None,
         has_engine=target.has_whole_engine,
-        refusal=_refusal(target, placement, found_masters, edited, meeting),
-        demand=_demand(target, sources, placement, None if stays else destination, options.master, inventory),
+        refusal=_refusal(target, placement, found_masters, edited, agreement),
+        demand=demand(placement, None if stays else destination),
     )
-    if options.weights == "auto" and partitioned:
-        request["fallback"] = _demand(target, sources, "sharded", None, options.master, inventory)
-    with meeting.attempt("start the teardown"):
-        if placement != "discard" and not set(sharers) <= set(meeting.ranks):
+    with agreement.attempt("start the teardown"):
+        if placement != "discard" and not set(sharers) <= set(agreement.ranks):
             claims.make(request["model"], request["call"])
-        verdict = agreement.reach(meeting, request, groups, device)
+        verdict = handshake.reach(agreement, request, groups, device)
         notes = _notes(target, placement, options, found_masters)
-        if verdict.shortage:
+        if verdict.shortfall:
             placement, destination = _without_room(verdict, options, notes), None
         if can_go_alone:
-            meeting = Meeting((), options.timeout, "this teardown")
-        is_stuck = not device.ends_within(min(options.timeout, agreement.LONGEST_QUEUE) if meeting.is_alone else 0)
+            agreement = RankAgreement((), options.timeout, "this teardown")
+        is_stuck = not device.ends_within(min(options.timeout, handshake.LONGEST_QUEUE) if agreement.is_alone else 0)
         needs_gpu = options.master or bool(edited) or options.weights == "device"
         copies_live_weights = target.has_whole_engine and destination == HOST
         if (
@@ -110,7 +115,7 @@ def check(target: Target, options: Options, inventory: Inventory) -> Plan:
         masters=found_masters,
         blocks=open_blocks,
         editors=editors,
-        meeting=meeting,
+        agreement=agreement,
         notes=notes,
         is_stuck=is_stuck,
         private=verdict.needs_private_group,
@@ -121,43 +126,37 @@ def _checksum(entries: list[Any]) -> str:
     return str(zlib.crc32(repr(entries).encode())) if entries else ""
 
 
-def _without_room(verdict: agreement.Verdict, options: Options, notes: list[str]) -> Placement:
-    shortage = verdict.shortage
+def _without_room(verdict: handshake.Verdict, options: Options, notes: list[str]) -> Placement:
+    shortfall = verdict.shortfall
     if verdict.shards_fit:
         notes.append(
-            f"The weights stay sharded, because {shortage}. Give the model to a new ZeRO-3 engine, or call "
+            f"The weights stay sharded, because {shortfall}. Give the model to a new ZeRO-3 engine, or call "
             "deepspeed_clean.release(model, weights='rank0') or weights='device' on every rank."
         )
         warnings.warn(notes[-1], DeepSpeedCleanWarning, stacklevel=10)
         return "sharded"
     raise DoesNotFitError(
-        f"weights={options.weights!r} does not fit: {shortage}. Nothing was changed. "
+        f"weights={options.weights!r} does not fit: {shortfall}. Nothing was changed. "
         "Free some memory, or pass another mode; weights='sharded' without master=True needs none."
     )
 
 
-def _demand(
-    target: Target,
-    sources: dict[nn.Parameter, Spread],
-    placement: Placement,
-    destination: torch.device | None,
-    master: bool,
-    inventory: Inventory,
-) -> fit.Demand:
-    needed: fit.Sizes = {"host": 0, "device": 0}
+def _needs(
+    target: Target, sources: Sources, placement: Placement, destination: torch.device | None, master: bool
+) -> capacity.Sizes:
+    needed: capacity.Sizes = {"host": 0, "device": 0}
     if destination is not None:
-        needed = fit.for_whole_weights(target, [*target.params, *target.buffers], sources, destination, master)
+        needed = capacity.for_whole_weights(target, [*target.params, *target.buffers], sources, destination, master)
     elif placement == "sharded" and master:
-        needed = fit.for_wider_shards(target, sources)
+        needed = capacity.for_wider_shards(target, sources)
     if master:  # Masters on NVMe are read before their files go.
         needed["host"] += sum(4 * source.part_numel for source in sources.values() if source.device is None)
-    freed = fit.freed_first(target, sources, inventory) if any(needed.values()) else None
-    return fit.demand(needed, freed, outsiders=placement != "rank0")
+    return needed
 
 
 def _placement(target: Target, options: Options) -> Placement:
     if guards.is_discarded(target.model):
-        on_other_rank = options.weights == "rank0" and dist.is_initialized() and dist.get_rank() != 0
+        on_other_rank = options.weights == "rank0" and hosts.rank() != 0
         if options.weights not in ("auto", "discard") and not on_other_rank:
             raise NoWeightsError("This model's weights were discarded by an earlier teardown; none are left to place.")
         return "discard"
@@ -169,7 +168,7 @@ def _placement(target: Target, options: Options) -> Placement:
 
 
 def _is_plain(target: Target) -> bool:
-    return not target.engines and not any(map(pending.is_marked, target.params))
+    return not target.engines and not any(map(location.is_marked, target.params))
 
 
 def _destination(placement: Placement, rank: int) -> torch.device | None:
@@ -178,14 +177,10 @@ def _destination(placement: Placement, rank: int) -> torch.device | None:
     return HOST if placement == "cpu" or (placement == "rank0" and rank == 0) else None
 
 
-def _masters(target: Target) -> dict[nn.Parameter, Spread]:
+def _masters(target: Target) -> dict[nn.Parameter, ShardedTensor]:
     found = {param: master for facts in target.engines for param, master in masters.of(facts.engine).items()}
     # In the order of the parameters, which is the same on every rank.
-    return {param: master for param in target.params if (master := pending.master_of(param) or found.get(param))}
-
-
-def _groups_of(sources: dict[nn.Parameter, Spread]) -> list[dist.ProcessGroup]:
-    return [group for group in dict.fromkeys(s.group for s in sources.values()) if group and group.size() > 1]
+    return {param: master for param in target.params if (master := location.master_of(param) or found.get(param))}
 
 
 def _ranks_in(groups: list[dist.ProcessGroup]) -> list[int]:
@@ -199,11 +194,11 @@ def _ranks_in(groups: list[dist.ProcessGroup]) -> list[int]:
     return [rank for ranks in found for rank in ranks or ()]
 
 
-def _ranks_with_other_parts(target: Target, shards: dict[nn.Parameter, Spread]) -> list[int]:
+def _ranks_with_other_parts(target: Target, shards: Sources) -> list[int]:
     """The ranks whose part of the model is useless without this rank's."""
     if hosts.world_size() > 1 and _splits(target):
         return list(range(hosts.world_size()))
-    groups = [*_groups_of(shards), *partitions.replica_groups(shards)]
+    groups = [*by_group(shards), *partitions.replica_groups(shards)]
     return [rank for group in groups for rank in collectives.members(group) or ()]
 
 
@@ -213,36 +208,32 @@ def _splits(target: Target) -> str:
 
 
 def _refusal(
-    target: Target,
-    placement: Placement,
-    found_masters: dict[nn.Parameter, Spread],
-    edited: list[nn.Parameter],
-    meeting: Meeting,
+    target: Target, placement: Placement, found_masters: Sources, edited: list[nn.Parameter], agreement: RankAgreement
 ) -> tuple[str, str] | None:
     """A reason, known perhaps to this rank alone, why going on would lose weights."""
     if placement != "discard" and (count := _emptied_by_hand(target, found_masters)):
         return "NoWeightsError", (
-            f"On rank {meeting.rank}, {count} parameters have had their data, shard or master copy emptied by hand, "
+            f"On rank {agreement.rank}, {count} parameters have had their data, shard or master copy emptied by hand, "
             "so teardown cannot hand back their weights. Nothing was changed. weights='discard' frees the rest."
         )
     reason = None
     if placement == "rank0" and (splits := _splits(target)):
         reason = f"weights='rank0' would lose what {splits} parallelism keeps on other ranks. Pass weights='cpu'."
-    elif placement == "rank0" and target.partitioned and 0 not in meeting.ranks:
+    elif placement == "rank0" and target.partitioned and 0 not in agreement.ranks:
         reason = "weights='rank0' would lose these weights, of which rank 0 has no shard. Pass weights='cpu'."
     elif not all(map(partitions.has_its_shape, edited)):
         reason = "A parameter changed its shape inside GatheredParameters, so it no longer fits its shards."
     return reason and ("OptionError", f"{reason} Nothing was changed.")  # type: ignore[return-value]
 
 
-def _emptied_by_hand(target: Target, found_masters: dict[nn.Parameter, Spread]) -> int:
+def _emptied_by_hand(target: Target, found_masters: Sources) -> int:
     emptied = {param for facts in target.engines for param in facts.emptied}
     emptied.update(filter(parameters.has_lost_its_shard, target.params))
     emptied.update(param for param, master in found_masters.items() if master.is_cut_short())
     return len(emptied)
 
 
-def _notes(target: Target, placement: Placement, options: Options, found: dict[nn.Parameter, Spread]) -> list[str]:
+def _notes(target: Target, placement: Placement, options: Options, found: Sources) -> list[str]:
     notes = []
     if placement != "discard" and (splits := _splits(target)):
         notes.append(f"Under {splits} parallelism the model holds only this rank's part of the weights.")

@@ -5,53 +5,44 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
-from .._compat import accelerator, census, engines, nvme
+from .. import heap
+from .._compat import HOST, accelerator, anatomy, nvme
+from .._compat.zero3 import partitions
+from ..engines import tombstone
+from ..engines.tombstone import TeardownRecord
 from ..errors import DeepSpeedCleanError, TeardownError
-from ..memory import caches, collector, packing, readings
-from ..ranks import collectives, turns
-from ..ranks.deadlines import DEFAULT_TIMEOUT
+from ..memory import readings
+from ..ranks import collectives, log, turns
 from ..reports import TeardownReport
-from . import graphs, preflight, recover, secure, steps, tombstone, verify, weights
+from . import graphs, placement, preflight, recover, secure, steps, verify
 from . import target as targets
-from .accounting import Accounts
-from .options import Options, Weights, validate
+from .accounting import Accounting
+from .options import Options, validate
 from .preflight import Plan
 from .target import Target
 
 
-def release(
-    thing: nn.Module,
-    *,
-    weights: Weights = "auto",
-    master: bool = False,
-    timeout: float | timedelta = DEFAULT_TIMEOUT,
-) -> TeardownReport:
+def tear_down(thing: nn.Module, **options: Any) -> TeardownReport:
     """Needs every rank whenever weights are gathered. Tears down an engine, or every engine on a model."""
-    options = validate(weights, master, timeout)
-    report, epitaphs = tear_down(thing, options)
-    for epitaph in epitaphs:
-        epitaph.let_go_of_model()
+    report, records = run(thing, validate(**options))
+    for record in records:
+        record.let_go_of_model()
     return report
 
 
-def is_unreleased(engine: nn.Module) -> bool:
-    epitaph = tombstone.epitaph_of(engine)
-    return epitaph is None or epitaph.report is None
+def run(thing: nn.Module, options: Options) -> tuple[TeardownReport, list[TeardownRecord]]:
+    """Needs every rank whenever weights are gathered. The records that it returns still keep their models alive."""
 
-
-def tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list[tombstone.Epitaph]]:
-    """Needs every rank whenever weights are gathered. The epitaphs that it returns still keep their models alive."""
-
-    def attempt() -> tuple[TeardownReport, list[tombstone.Epitaph]]:
+    def attempt() -> tuple[TeardownReport, list[TeardownRecord]]:
         # Tensors made in inference mode could never be trained. A collection would take longer than all the rest.
-        with torch.inference_mode(False), torch.no_grad(), collector.paused():
-            return _tear_down(thing, options)
+        with torch.inference_mode(False), torch.no_grad(), heap.collector_paused():
+            return _run_phases(thing, options)
 
     with torch.cuda.device(targets.device_of(thing) or -1):
         return turns.take(attempt, options.timeout)
@@ -64,31 +55,33 @@ def _repeat(first: TeardownReport) -> TeardownReport:
     return first.model_copy(update=changes)
 
 
-def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list[tombstone.Epitaph]]:
-    epitaph = tombstone.epitaph_of(thing) if census.is_engine(thing) else None
-    if epitaph is not None and epitaph.report is not None:
-        return _repeat(epitaph.report), []
+def _run_phases(thing: nn.Module, options: Options) -> tuple[TeardownReport, list[TeardownRecord]]:
+    record = tombstone.record_of(thing) if anatomy.is_engine(thing) else None
+    if record is not None and record.report is not None:
+        return _repeat(record.report), []
     started, before = time.perf_counter(), readings.take()
     with _refusing():
+        log("teardown step: check")
         target = targets.find(thing)
         recover.resume(target, options)
-        accounts = Accounts(target)
-        plan = preflight.check(target, options, accounts.inventory)
-    with plan.meeting.attempt("finish the teardown"):
-        with _refusing(), plan.meeting.attempt("secure the weights"):
+        accounting = Accounting(target)
+        plan = preflight.check(target, options, accounting.inventory)
+    with plan.agreement.attempt("finish the teardown"):
+        with _refusing(), plan.agreement.attempt("secure the weights"):
+            log("teardown step: secure the weights")
             secure.secure(target, plan)
         try:
-            epitaphs = [_begin(facts) for facts in target.engines]
+            records = [_begin(facts) for facts in target.engines]
             ceiling = before.allocated + max((param.nbytes for param in target.params), default=0)
-            failures = _take_apart(target, plan, accounts, ceiling)
+            failures = _take_apart(target, plan, accounting, ceiling)
         except BaseException:  # An interrupt must not leave a model that saves itself as empty tensors.
             if not target.has_whole_engine:
                 _run_steps({step.__name__: partial(step, target) for step in steps.AFTER_INTERRUPT})
             raise
 
-    kept, freed = accounts.kept_and_freed()
+    kept, freed = accounting.kept_and_freed()
     report = TeardownReport(
-        rank=plan.meeting.rank,
+        rank=plan.agreement.rank,
         stage=target.engines[-1].stage if target.engines else None,
         weights=plan.placement,
         master=options.master,
@@ -96,23 +89,20 @@ def _tear_down(thing: nn.Module, options: Options) -> tuple[TeardownReport, list
         freed_bytes=freed,
         before=before,
         after=readings.take(),
-        survivors=tuple(accounts.survivors),
+        survivors=tuple(accounting.survivors),
         failed_steps=tuple(failures),
         notes=tuple(plan.notes),
         seconds=time.perf_counter() - started,
     )
+    log("teardown ended after %.3f s, with %d failed steps", report.seconds, len(failures))
     if failures:
         listing = "; ".join(f"{step} ({type(error).__name__}: {error})" for step, error in failures.items())
-        message = f"Teardown failed to {listing}. The weights are safe; call it again to finish: {_call(options)}."
+        call = f"deepspeed_clean.release(model, weights={options.weights!r}{', master=True' * options.master})"
+        message = f"Teardown failed to {listing}. The weights are safe; call it again to finish: {call} on every rank."
         raise TeardownError(message, report) from next(iter(failures.values()))
-    for epitaph in epitaphs:
-        epitaph.report, epitaph.unfinished = report, None
-    return report, epitaphs
-
-
-def _call(options: Options) -> str:
-    arguments = f"weights={options.weights!r}" + ", master=True" * options.master
-    return f"deepspeed_clean.release(model, {arguments}) on every rank"
+    for record in records:
+        record.report, record.unfinished = report, None
+    return report, records
 
 
 @contextmanager
@@ -126,13 +116,13 @@ def _refusing() -> Iterator[None]:
         raise TeardownError(message) from error
 
 
-def _take_apart(target: Target, plan: Plan, accounts: Accounts, ceiling: int) -> dict[str, Exception]:
+def _take_apart(target: Target, plan: Plan, accounting: Accounting, ceiling: int) -> dict[str, Exception]:
     swap_files = [(weakref.ref(param), path) for param in target.partitioned if (path := nvme.parameter_file(param))]
-    shapes = verify.shapes(target)
+    shapes = list(map(partitions.whole_shape, target.params))
 
     def place() -> None:
-        with plan.meeting.attempt("place the weights"):
-            weights.place(target, plan, ceiling)
+        with plan.agreement.attempt("place the weights"):
+            placement.place(target, plan, ceiling)
 
     failures = _run_steps(
         {
@@ -152,26 +142,26 @@ def _take_apart(target: Target, plan: Plan, accounts: Accounts, ceiling: int) ->
         }
     )
     # An abandoned all-gather blocks the GPU like any other collective.
-    plan.is_stuck |= collectives.has_left_any_running() and accelerator.device() != accelerator.HOST
+    plan.is_stuck |= collectives.has_left_any_running() and accelerator.device() != HOST
     failures |= _run_steps(
         {
             "release process groups": lambda: steps.release_groups(target, plan),
             "restore process-wide state": lambda: steps.restore_process(target),
-            "collect survivors": accounts.collect_survivors,
-            "return device memory": lambda: None if plan.is_stuck else _return_device_memory(target, ceiling),
-            "return host memory": caches.trim_heap if plan.is_stuck else caches.empty_host_caches,
-            "explain the survivors": lambda: accounts.explain_survivors(after_failure=bool(failures)),
+            "collect survivors": accounting.collect_survivors,
+            "return device memory": lambda: steps.return_device_memory(target, plan, ceiling),
+            "return host memory": lambda: steps.return_host_memory(plan),
+            "explain the survivors": lambda: accounting.explain_survivors(after_failure=bool(failures)),
         }
     )
     return failures or _run_steps({"pass its own check": lambda: verify.result(target, plan, shapes)})
 
 
-def _begin(facts: targets.EngineFacts) -> tombstone.Epitaph:
-    earlier = tombstone.epitaph_of(facts.engine)
-    epitaph = tombstone.Epitaph(facts.model, facts, earlier.config if earlier else engines.config_of(facts.engine))
-    tombstone.inscribe(facts.engine, epitaph)
-    engines.mark_destroyed(facts.engine)
-    return epitaph
+def _begin(facts: targets.EngineFacts) -> TeardownRecord:
+    earlier = tombstone.record_of(facts.engine)
+    config = earlier.config if earlier else anatomy.config_of(facts.engine)
+    vars(facts.engine)[tombstone.RECORD] = record = TeardownRecord(facts.model, facts, config, tear_down)
+    anatomy.mark_destroyed(facts.engine)
+    return record
 
 
 def _run_steps(named: dict[str, Callable[[], None]]) -> dict[str, Exception]:
@@ -179,13 +169,9 @@ def _run_steps(named: dict[str, Callable[[], None]]) -> dict[str, Exception]:
     failures = {}
     for name, step in named.items():
         try:
+            log("teardown step: %s", name)
             step()
         except Exception as error:  # noqa: BLE001 - raised again, with the report, when all steps have run
             traceback.clear_frames(error.__traceback__)  # Their locals may hold half of a model.
             failures[name] = error
     return failures
-
-
-def _return_device_memory(target: Target, ceiling: int) -> None:
-    caches.empty_device_cache()
-    packing.close_gaps(weights.kept(target), accelerator.device(), ceiling)

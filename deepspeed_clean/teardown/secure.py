@@ -3,26 +3,21 @@
 The engine still works after this phase.
 """
 
-import dataclasses
 import functools
 
-from torch import nn
-
 from .._compat import accelerator, blocks, distributed, features, modules, nvme, parameters, partitions
-from .._compat.spread import Spread
-from ..errors import RankError
-from ..ranks import collectives, streams
-from . import pending
+from ..ranks import collectives, log, streams
+from ..weights import location, masters, zero3
 from .preflight import Plan
 from .target import Target
 
 
 def secure(target: Target, plan: Plan) -> None:
-    """Needs the ranks of the plan's meeting."""
+    """Needs the ranks of the plan's agreement."""
     _close_blocks(target, plan)
-    _finish_checkpoints(target, plan.meeting.timeout)
+    _finish_checkpoints(target, plan.agreement.timeout)
     _secure_locally(target, plan)
-    plan.meeting.agree("secure the weights")
+    plan.agreement.agree("secure the weights")
 
 
 def _close_blocks(target: Target, plan: Plan) -> None:
@@ -35,14 +30,15 @@ def _close_blocks(target: Target, plan: Plan) -> None:
         editor, group = plan.editors[id(param)], partitions.group_of(param)
         if editor is not None and group is not None and group.size() > 1:
             messages[param] = (param.data.contiguous(), editor, group)
-    collectives.broadcast(list(messages.values()), plan.meeting.timeout)
+    collectives.broadcast(list(messages.values()), plan.agreement.timeout)
     _mark_transposed(target)
 
     def close() -> None:
         for param in inside:
             if param in messages and partitions.is_gathered(param):
                 param.data = messages[param][0]
-            _repartition(param, write=plan.editors[id(param)] is not None)
+            # Write mode keeps edits, but a read-only block promises to drop them.
+            zero3.repartition(param, write=plan.editors[id(param)] is not None)
         for block in plan.blocks:
             blocks.withdraw(block, set(map(id, inside)))
 
@@ -54,10 +50,9 @@ def _close_blocks(target: Target, plan: Plan) -> None:
 
 def _finish_checkpoints(target: Target, timeout: float) -> None:
     for engine in [facts.engine for facts in target.engines if features.has_pending_checkpoint(facts.engine)]:
+        log("waiting for a pending checkpoint")
         task = streams.task(functools.partial(features.finish_checkpoint, engine))
-        if not task.wait(timeout):
-            raise RankError(f"The pending checkpoint was not finished on every rank within {timeout:g} s.")
-        task.result()
+        task.result_within(timeout, f"The pending checkpoint was not finished on every rank within {timeout:g} s.")
 
 
 def _secure_locally(target: Target, plan: Plan) -> None:
@@ -70,27 +65,26 @@ def _secure_locally(target: Target, plan: Plan) -> None:
     _mark_transposed(target)
     for param in target.partitioned:
         # On a blocked GPU, a copy that DeepSpeed counts as gathered may not have arrived.
-        _repartition(
-            param, write=partitions.is_gathered(param) and partitions.gathers_exactly(param) and not plan.is_stuck
-        )
+        is_exact = partitions.is_gathered(param) and zero3.gathers_exactly(param) and not plan.is_stuck
+        zero3.repartition(param, write=is_exact)
     trained = {id(param) for facts in target.engines for param in facts.trained}
     for param in target.params:
-        weights = partitions.shard(param) if partitions.is_partitioned(param) else param
-        if accelerator.is_natively_pinned(weights):
+        if accelerator.is_natively_pinned(weights := partitions.stored(param)):
             weights.data = weights.data.clone()
-        if id(param) in trained or pending.is_marked(param) or parameters.views_a_flat_buffer(param):
+        if id(param) in trained or location.is_marked(param) or parameters.views_a_flat_buffer(param):
             master = plan.masters.get(param)
-            pending.mark(param, master and _owned(master))
+            location.mark(param, master and masters.owned(master))
     plan.masters.clear()
 
 
 def _finish_prefetches(target: Target, plan: Plan) -> None:
+    log("waiting for prefetches")
     registries = partitions.prefetch_registries([*target.modules, *target.shared_modules])
     for param in filter(partitions.is_in_flight, target.partitioned):
-        # With gloo the wait blocks, and only a meeting shows that the other ranks started this gather too.
-        shards = partitions.spread(param)
+        # With gloo the wait blocks, and only an agreement shows that the other ranks started this gather too.
+        shards = zero3.shard_of(param)
         is_on_gpu = distributed.is_alive(shards.group) and not distributed.is_gloo(shards.group)
-        if shards.ranks == 1 or is_on_gpu or not (plan.meeting.is_alone or plan.private):
+        if shards.ranks == 1 or is_on_gpu or not (plan.agreement.is_alone or plan.private):
             partitions.finish_prefetch(param, registries)
 
 
@@ -98,15 +92,3 @@ def _mark_transposed(target: Target) -> None:
     if getattr(modules.offload_behind(target.model), "zenflow", False):
         for param in target.partitioned:
             partitions.mark_transposed(param)
-
-
-def _repartition(param: nn.Parameter, *, write: bool) -> None:
-    """Release a gathered parameter. Write mode keeps edits, but a read-only block promises to drop them."""
-    partitions.repartition(param, write=write and partitions.has_its_shape(param))
-
-
-def _owned(master: Spread) -> Spread:
-    """The same weights, in memory that outlives the optimizer."""
-    values = master.read()
-    values = values.clone() if accelerator.is_natively_pinned(values) else values
-    return dataclasses.replace(master, read=values.detach, device=values.device)

@@ -1,15 +1,14 @@
-"""Phase three: the steps that take an engine apart. Each can be repeated, and none depends on another rank."""
+"""Phase three: the steps that take an engine apart. Each can be repeated."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
+from .. import heap
 from .._compat import (
-    census,
+    accelerator,
+    anatomy,
     coordinator,
-    engines,
     features,
     group_caches,
     module_stack,
@@ -17,29 +16,31 @@ from .._compat import (
     nvme,
     parallel,
     parameters,
-    partitions,
     process,
+    pytorch,
     sharing,
-    workers,
 )
+from ..engines import registry, tombstone
+from ..memory import caches, packing
 from ..ranks import groups
-from . import guards, pending, tombstone
+from ..weights import guards, location
+from . import placement, workers
 from .preflight import Plan
 from .target import Target
 
 
 def stop_engines(target: Target) -> None:
     for facts in target.engines:
-        if facts.stand_in is not None:
-            engines.stop_threads(facts.parts.get("engine.optimizer"))
-            features.close_monitors(facts.stand_in)
-            features.restore_methods(facts.stand_in, facts.model)
-            engines.stock_destroy(facts.stand_in, target.others)
-            facts.stand_in = None
+        if facts.copy is not None:
+            anatomy.stop_threads(facts.parts.get("engine.optimizer"))
+            features.close_monitors(facts.copy)
+            features.restore_methods(facts.copy, facts.model)
+            anatomy.stock_destroy(facts.copy, target.others, was_built=facts.was_built)
+            facts.copy = None
 
 
 def stop_workers(target: Target) -> None:
-    last = not any(map(workers.of, target.others))
+    last = not any(map(features.workers_of, target.others))
     for facts in target.engines:
         while facts.workers:
             workers.stop(facts.workers[-1], last=last)
@@ -50,12 +51,12 @@ def remove_hooks(target: Target) -> None:
     for facts in target.engines:
         for handle in facts.handles:
             handle.remove()
-        module_stack.remove_root(engines.offload_of(facts.engine))
+        module_stack.remove_root(anatomy.offload_of(facts.engine))
     part_ids = target.part_ids
     for module in target.modules:
-        modules.remove_engine_hooks(module, part_ids)
+        pytorch.remove_module_hooks(module, lambda hook: modules.is_engine_hook(hook, part_ids))
     for module in target.shared_modules:
-        modules.remove_unhandled_hooks(module, part_ids)
+        pytorch.remove_module_hooks(module, lambda hook: modules.refers_to(hook, part_ids))
 
 
 def clean_modules(target: Target) -> None:
@@ -87,20 +88,20 @@ def leave_shared_layers(target: Target) -> None:
     if not target.shared_params:
         return
     gone = target.part_ids
-    trained_by_others = {id(param) for other in target.others for param in engines.trained_parameters(other)}
+    trained_by_others = {id(param) for other in target.others for param in anatomy.trained_parameters(other)}
     for param in target.shared_params:
         if id(param) not in trained_by_others and parameters.views_a_flat_buffer(param):
             param.data = param.data.clone()
             parameters.strip_flat_optimizer(param)
     for other in target.others:
         sharing.relink(other, target.shared_params, gone)
-        if (offload := engines.offload_of(other)) is not None:
+        if (offload := anatomy.offload_of(other)) is not None:
             modules.hand_over(offload.module, offload, lambda found: id(found) in gone)
 
 
 def empty_engines(target: Target) -> None:
     for part in target.parts.values():
-        tombstone.bury(part)
+        tombstone.empty(part)
 
 
 def guard_shards(target: Target) -> None:
@@ -111,11 +112,7 @@ def guard_shards(target: Target) -> None:
 
 def remove_swap_files(target: Target, files: Sequence[tuple[Callable[[], Any], Path]]) -> None:
     """Remove the optimizer's files, and those of the parameters that no longer keep their shards in one."""
-
-    def is_on_disk(param: nn.Parameter | None) -> bool:
-        return param is not None and partitions.is_partitioned(param) and nvme.is_on_disk(param)
-
-    unused = [path for reference, path in files if not is_on_disk(reference())]
+    unused = [path for reference, path in files if (param := reference()) is None or not nvme.is_on_disk(param)]
     if not target.shared_params:  # An engine on the same parameters has files of the same names.
         unused += [path for facts in target.engines for path in facts.swap_files]
     for path in unused:
@@ -126,18 +123,18 @@ def release_groups(target: Target, plan: Plan) -> None:
     group_caches.forget_destroyed()
     for facts in target.engines:
         parallel.forget_layout(facts.layout, target.others)
-    if any(map(pending.master_of, target.params)):  # Another try at gathering them will need the groups.
+    if any(map(location.master_of, target.params)):  # Another try at gathering them will need the groups.
         return
     for module in target.modules:
         parallel.disconnect(module, has_weights=not guards.is_discarded(module))
-    if not _has_zero3_neighbour(target):
-        parallel.forget_hpz_group_if_unused()
-    if not plan.is_stuck and not groups.destroy_unused(plan.meeting.timeout, cached_too=True):
+    if not _has_zero3_neighbour(target) and not heap.without_garbage(parallel.has_hpz_shards):
+        group_caches.forget_hpz_group()  # Every later ZeRO-3 engine would use it, whether it asked for hpZ or not.
+    if not plan.is_stuck and not groups.destroy_unused(target.others, plan.agreement.timeout, cached_too=True):
         plan.notes.append("Process groups stay until the next teardown, because not every rank came to destroy them.")
 
 
 def _has_zero3_neighbour(target: Target) -> bool:
-    return any(engines.offload_of(other) is not None for other in target.others)
+    return any(anatomy.offload_of(other) is not None for other in target.others)
 
 
 def restore_process(target: Target) -> None:
@@ -146,17 +143,28 @@ def restore_process(target: Target) -> None:
     process.forget_debug_names()
     coordinator.clear_shared_cache()
     if target.engines and not target.others:
-        process.free_checkpointing_buffers()
-        parallel.clear_expert_samplers()
+        process.free_training_buffers()
     if process.is_inside_zero_init():
         return
     process.clean_torch_classes()
     if _has_zero3_neighbour(target):
         return
     process.free_gather_buffers()
-    # With patch() on, the next engine that needs ZeRO-3's F.linear gets it back.
-    if process.is_linear_replaced() and (census.REGISTER.is_kept or not process.has_waiting_shards()):
+    is_patched = registry.ENGINES.is_kept  # Then the next engine that needs ZeRO-3's F.linear gets it back.
+    if process.is_linear_replaced() and (is_patched or not heap.without_garbage(process.has_waiting_shards)):
         process.restore_linear()
+
+
+def return_device_memory(target: Target, plan: Plan, ceiling: int) -> None:
+    if not plan.is_stuck:
+        caches.empty_device_cache()
+        packing.close_gaps(placement.kept(target), accelerator.device(), ceiling)
+
+
+def return_host_memory(plan: Plan) -> None:
+    if not plan.is_stuck:
+        caches.empty_pinned_cache()
+    caches.trim_heap()
 
 
 AFTER_INTERRUPT = (remove_hooks, clean_modules, guard_shards)

@@ -1,92 +1,49 @@
 """What one teardown works on, and what it must leave to other engines."""
 
-import gc
 import threading
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
-from .._compat import (
-    census,
-    engines,
-    features,
-    modules,
-    nvme,
-    parallel,
-    partitions,
-    pytorch,
-    quantized,
-    strays,
-    workers,
-)
-from .._compat.census import is_engine
+from .. import heap
+from .._compat import anatomy, features, modules, nvme, parallel, partitions, pytorch, quantized
+from ..engines import State, lost_optimizer, registry, tombstone
 from ..errors import OptionError
-from . import tombstone
 
 
-@dataclass
 class EngineFacts:
     """What teardown needs to know of an engine, read while the engine is still whole."""
 
-    engine: Any
-    model: nn.Module
-    stage: int
-    birth: int
-    parts: dict[str, Any]
-    handles: list[RemovableHandle]
-    params: list[nn.Parameter]
-    trained: list[nn.Parameter]
-    emptied: list[nn.Parameter]
-    optional_names: set[str]
-    leaves: list[nn.Module]
-    user_settings: modules.UserSettings
-    user_attributes: dict[nn.Parameter, dict[str, Any]]
-    splits: list[str]
-    layout: dict[str, Any]
-    workers: list[BaseProcess]
-    swap_files: list[Path]
-    stand_in: Any
-
-    @classmethod
-    def of(cls, engine: Any, existing: list[Any]) -> "EngineFacts":
-        if epitaph := tombstone.epitaph_of(engine):
-            facts: EngineFacts = epitaph.unfinished
-            return facts
-        model = engines.model_of(engine)
-        if model is None:
+    def __init__(self, engine: Any, existing: list[Any]) -> None:
+        if (model := anatomy.model_of(engine)) is None:
             raise OptionError(
                 "This engine has no model: its constructor did not finish, or its `module` was removed. "
                 "Release the model."
             )
-        strays.take_back(engine, existing)
-        parts = engines.parts_of(engine)
-        return cls(
-            engine=engine,
-            model=model,
-            stage=engines.stage_of(engine),
-            birth=engines.birth_order(engine),
-            parts=parts,
-            handles=[handle for part in parts.values() for handle in engines.hook_handles(part)],
-            params=engines.parameters_of(engine),
-            trained=engines.trained_parameters(engine),
-            emptied=engines.emptied_parameters(engine),
-            optional_names=features.parameter_attributes(engine),
-            leaves=modules.configured_leaves(engine, model),
-            user_settings=modules.user_settings(engine),
-            user_attributes=modules.user_attributes(engine),
-            splits=parallel.splits(modules_in(model), engine),
-            layout=parallel.layout_of(engine),
-            workers=workers.of(engine),
-            swap_files=nvme.optimizer_files(engine),
-            stand_in=engines.stand_in(engine),
-        )
+        lost_optimizer.take_back(engine, existing)
+        self.engine, self.model = engine, model
+        self.was_built = registry.state_of(engine) is not State.FAILED
+        self.stage, self.birth = anatomy.stage_of(engine), anatomy.birth_order(engine)
+        self.parts = anatomy.parts_of(engine)
+        self.handles = [handle for part in self.parts.values() for handle in anatomy.hook_handles(part)]
+        self.params, self.trained = anatomy.parameters_of(engine), anatomy.trained_parameters(engine)
+        self.emptied = anatomy.emptied_parameters(engine)
+        self.optional_names = features.parameter_attributes(engine, was_built=self.was_built)
+        self.leaves = features.configured_leaves(engine, model)
+        self.user_settings, self.user_attributes = modules.user_settings(engine), modules.user_attributes(engine)
+        self.splits, self.layout = parallel.splits(registry.modules_in(model), engine), parallel.layout_of(engine)
+        self.workers = features.workers_of(engine)
+        self.swap_files = nvme.optimizer_files(anatomy.wrapper_of(engine))
+        self.copy = registry.unlisted_copy(engine)  # None once it has been shut down.
+
+
+def _facts_of(engine: Any, existing: list[Any]) -> EngineFacts:
+    record = tombstone.record_of(engine)
+    return record.unfinished if record else EngineFacts(engine, existing)
 
 
 @dataclass
@@ -145,55 +102,45 @@ class Target:
 
     @property
     def has_whole_engine(self) -> bool:
-        return any(tombstone.epitaph_of(facts.engine) is None for facts in self.engines)
+        return any(registry.state_of(facts.engine) not in (State.RELEASING, State.RELEASED) for facts in self.engines)
 
     @property
     def part_ids(self) -> set[int]:
         return set(map(id, self.parts.values()))
 
 
-def model_behind(engine: Any) -> nn.Module | None:
-    """An engine's model, also after teardown, if it still exists."""
-    epitaph = tombstone.epitaph_of(engine)
-    return epitaph.living_model() if epitaph else engines.model_of(engine)
-
-
 def device_of(thing: nn.Module) -> torch.device | None:
     """The GPU that an engine or model is on. A thread other than the main one starts on the first."""
     if not torch.cuda.is_initialized() or threading.current_thread() is threading.main_thread():
         return None
-    params = (param for module in modules_in(thing) for param in module._parameters.values() if param is not None)
+    params = (
+        param for module in registry.modules_in(thing) for param in module._parameters.values() if param is not None
+    )
     return next((param.device for param in params if param.is_cuda), None)
 
 
 def find(thing: nn.Module) -> Target:
     """The target for an engine, or for a model with every engine on it."""
-    target = _find(thing)
-    if target.shared_params:
-        # Ranks must agree on what is shared, so an engine that only awaits collection cannot count.
-        del target
-        gc.collect()
-        target = _find(thing)
+    target = heap.without_garbage(lambda: _find(thing), lambda found: found.shared_params)
     if target.shared_params and not target.params and not target.engines:
         raise OptionError("This module is part of a running engine's model. Release that engine, or its whole model.")
     return target
 
 
 def _find(thing: nn.Module) -> Target:
-    existing = census.engines()
-    if is_engine(thing):
-        chosen = [EngineFacts.of(thing, existing)]
+    existing = registry.find()
+    running = [engine for engine in existing if registry.state_of(engine) is State.RUNNING]
+    if anatomy.is_engine(thing):
+        chosen = [_facts_of(thing, existing)]
         model = chosen[0].model
     else:
         model = _outermost(thing, existing)
-        inside = {id(module) for module in modules_in(model)}
-        on_model = [engine for engine in existing if id(_model_awaiting_teardown(engine)) in inside]
-        chosen = [EngineFacts.of(engine, existing) for engine in sorted(on_model, key=engines.is_running)]
-    others = [
-        engine for engine in existing if engines.is_running(engine) and all(engine is not f.engine for f in chosen)
-    ]
+        inside = {id(module) for module in registry.modules_in(model)}
+        on_model = [engine for engine in existing if id(registry.model_of(engine)) in inside]
+        chosen = [_facts_of(engine, existing) for engine in sorted(on_model, key=running.__contains__)]
+    others = [engine for engine in running if all(engine is not facts.engine for facts in chosen)]
     claimed = {id(each) for engine in others for each in _claims(engine)}
-    all_modules = modules_in(model)
+    all_modules = registry.modules_in(model)
     all_params = dict.fromkeys(pytorch.parameters_of(all_modules))
     outside = [param for facts in chosen for param in facts.params if param not in all_params]
     all_params.update(dict.fromkeys(outside))
@@ -219,35 +166,15 @@ def _find(thing: nn.Module) -> Target:
 def _outermost(model: nn.Module, existing: list[Any]) -> nn.Module:
     """The model itself, or the wrapper around it, such as `torch.compile`'s, that an engine was given."""
     params = set(_parameters_in(model))
-    for outer in map(_model_awaiting_teardown, existing):
-        if outer is not None and model in modules_in(outer) and params.issuperset(_parameters_in(outer)):
+    for outer in map(registry.model_of, existing):
+        if outer is not None and model in registry.modules_in(outer) and params.issuperset(_parameters_in(outer)):
             model = outer
     return model
 
 
-def modules_in(model: nn.Module) -> list[nn.Module]:
-    """Like `model.modules()`, but it passes through engines, destroyed ones too, to their models."""
-    found: dict[nn.Module, None] = {}
-    stack: list[nn.Module | None] = [model]
-    while stack:
-        module = stack.pop()
-        if is_engine(module):
-            stack.append(model_behind(module))
-        elif module is not None and module not in found:
-            found[module] = None
-            stack += reversed(pytorch.children_of(module))
-    return list(found)
-
-
 def _parameters_in(model: nn.Module) -> list[nn.Parameter]:
-    return pytorch.parameters_of(modules_in(model))
-
-
-def _model_awaiting_teardown(engine: Any) -> nn.Module | None:
-    if epitaph := tombstone.epitaph_of(engine):
-        return epitaph.living_model() if epitaph.unfinished else None
-    return None if engines.is_stand_in(engine) else engines.model_of(engine)
+    return pytorch.parameters_of(registry.modules_in(model))
 
 
 def _claims(engine: Any) -> list[Any]:
-    return [*engines.parts_of(engine).values(), *engines.parameters_of(engine), *modules_in(engine)]
+    return [*anatomy.parts_of(engine).values(), *anatomy.parameters_of(engine), *registry.modules_in(engine)]

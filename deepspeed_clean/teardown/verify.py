@@ -5,14 +5,10 @@ from collections.abc import Iterator
 import torch
 
 from .._compat import closures, modules, parameters, partitions, pytorch
-from . import guards, tombstone
+from ..engines import tombstone
+from ..weights import guards
 from .preflight import Plan
 from .target import Target
-
-
-def shapes(target: Target) -> list[torch.Size]:
-    """The shape that each parameter has when it is whole."""
-    return [partitions.whole_shape(param) for param in target.params]
 
 
 def result(target: Target, plan: Plan, expected: list[torch.Size]) -> None:
@@ -21,12 +17,10 @@ def result(target: Target, plan: Plan, expected: list[torch.Size]) -> None:
 
 
 def _problems(target: Target, plan: Plan, expected: list[torch.Size]) -> Iterator[str]:
-    yield from (f"{path} was not emptied" for path, part in target.parts.items() if not tombstone.is_buried(part))
+    yield from (f"{path} was not emptied" for path, part in target.parts.items() if not tombstone.is_emptied(part))
     gone = target.part_ids
     for module in target.modules:
-        if modules.has_zero3_engine(module) or any(
-            closures.is_engine_hook(hook) or modules.refers_to(hook, gone) for hook in pytorch.hooks_on(module)
-        ):
+        if modules.has_zero3_engine(module) or any(modules.is_engine_hook(h, gone) for h in pytorch.hooks_on(module)):
             yield f"DeepSpeed still hooks a {type(module).__name__}"
     for param in target.params:
         if parameters.has_engine_attributes(param) or any(map(closures.is_engine_hook, pytorch.gradient_hooks(param))):

@@ -1,10 +1,14 @@
-"""`watch()`: explaining, and if asked curing, memory that grows during training."""
+"""`watch()`: explaining, and if asked curing, memory that grows during training.
+
+evidence/ collects, judging/ finds causes and remedies/ cures them. diagnosis.py connects the three.
+"""
 
 from typing import Any
 
 from torch import nn
 
-from .._compat import census, engines
+from .._compat import anatomy
+from ..engines import State, registry
 from ..errors import DestroyedError, OptionError
 from .session import Watch
 
@@ -28,8 +32,8 @@ def check_remedy(remedy: object) -> None:
 
 
 def _engine_of(thing: Any) -> Any:
-    if census.is_engine(thing):
-        if not engines.is_running(thing):
+    if anatomy.is_engine(thing):
+        if registry.state_of(thing) is not State.RUNNING:
             raise DestroyedError("This engine has been destroyed or replaced, so there is nothing to watch.")
         return thing
     if not isinstance(thing, nn.Module):
@@ -38,7 +42,7 @@ def _engine_of(thing: Any) -> Any:
             "WatchCallback from deepspeed_clean.callbacks.transformers or deepspeed_clean.callbacks.lightning."
         )
     inside = set(map(id, thing.modules()))  # Fabric and torch.compile wrap the engine.
-    found = [each for each in census.running() if engines.model_of(each) is thing or id(each) in inside]
+    found = [each for each in registry.find(State.RUNNING) if anatomy.model_of(each) is thing or id(each) in inside]
     if not found:
         raise OptionError("This model has no running DeepSpeed engine. Call watch() after deepspeed.initialize.")
-    return max(found, key=lambda each: (engines.trains(each), engines.birth_order(each)))
+    return max(found, key=lambda each: (anatomy.trains(each), anatomy.birth_order(each)))

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from .._compat import engines
-from ..fixes.construction import Build, observe
+from .._compat import anatomy
+from ..engines import CONSTRUCTION, Call
 from .session import Watch
 
 
@@ -13,12 +13,12 @@ def watch_every_engine(*, remedy: bool) -> None:
     """It needs `patch()`. A watch ends with its engine, or with the process."""
 
     @contextmanager
-    def start(build: Build) -> Iterator[None]:
+    def start(call: Call) -> Iterator[None]:
         yield
-        if engines.trains(build.engine):
-            Watch(build.engine, remedy, on_stop=_show)
+        if anatomy.trains(call.engine):
+            Watch(call.engine, remedy, on_stop=_show)
 
-    observe(ExitStack(), start)
+    CONSTRUCTION.observe(ExitStack(), start)
 
 
 def _show(watch: Watch) -> None:

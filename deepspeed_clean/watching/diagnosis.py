@@ -2,23 +2,22 @@
 
 from typing import Any
 
-import torch.distributed as dist
-
-from .._compat import stepping
-from ..memory import room
+from .._compat import methods
+from ..memory import available
+from ..ranks import hosts
 from ..reports import Finding, Phase, WatchReport
 from ..reports.watch import verdict_of
-from .batches import Batches
-from .causes import Cause, Kind
-from .evidence import MIB
-from .gathered import Gathered
-from .growth import Growth
-from .look import Change
+from .evidence.batches import Batches
+from .evidence.sampling import Sampler
+from .evidence.timeline import Timeline
+from .judging.cache_growth import SMALLEST, CacheGrowth
+from .judging.causes import Cause, Kind
+from .judging.comparison import MIB
+from .judging.gathered import Gathered
+from .judging.growth import Growth
+from .judging.investigation import Change
+from .judging.oom import LastSteps
 from .remedies import Remedies
-from .sampling import Sampler
-from .shortage import LastSteps
-from .staircases import SMALLEST, Staircases
-from .timeline import Timeline
 
 _WARM_UP = 2  # Steps in which optimizer state, buckets and ZeRO-3's trace are made.
 _ACTIVATION_SHARE = 0.05  # Of the peak. Smaller activations cannot waste enough to be worth a cure.
@@ -26,13 +25,13 @@ _ACTIVATION_SHARE = 0.05  # Of the peak. Smaller activations cannot waste enough
 
 class Diagnosis:
     def __init__(self, engine: Any, remedy: bool) -> None:
-        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.rank = hosts.rank()
         self.steps = 0
         self.phase: Phase = "between steps"
         self.causes: dict[Any, Cause] = {}
         self.notes: dict[str, None] = {}
-        self._sampler, self._batches, self._gathered = Sampler(), Batches(), Gathered(engine)
-        self._growth, self._staircases = Growth(self._sampler, self._batches), Staircases()
+        self._sampler, self.batches, self._gathered = Sampler(), Batches(), Gathered(engine)
+        self._growth, self._caches = Growth(self._sampler, self.batches), CacheGrowth()
         self._timeline = Timeline()
         self._remedies = Remedies(self.rank, self._sampler, self._gathered) if remedy else None
         self._device = self._sampler.device()
@@ -48,26 +47,23 @@ class Diagnosis:
         if change.ended == "forward":
             self._activations = max(self._activations, self._device.allocated - before.allocated)
         if self.steps >= _WARM_UP:
-            self._staircases.see(self._device, change.ended, self.steps + 1)
+            self._caches.see(self._device, change.ended, self.steps + 1)
         self._accept(self._growth.see_change(change))
 
     def before_forward(self, engine: Any, inputs: Any) -> None:
         self.enter("forward")
-        self._batches.see_inputs(inputs)
+        self.batches.see_inputs(inputs)
         self._gathered.see_forward()
         if self._remedies is not None:
             self._remedies.before_forward(engine)
-            if self._batches.is_record:
+            if self.batches.is_record:
                 self._prepare_for_largest_batch(self._remedies)
-
-    def after_forward(self, outputs: Any) -> None:
-        self._batches.see_outputs(outputs)
 
     def end_step(self, engine: Any) -> None:
         self.steps += 1
-        self._batches.end_step()
+        self.batches.end_step()
         device = self._device
-        sample = self._sampler.sample(device, self._batches.graphs)
+        sample = self._sampler.sample(device, self.batches.graphs)
         self._timeline.add((self.steps, *device, sample.heap, self._sampler.rss))
         self._last_steps.see(sample)
         if self._remedies is not None:
@@ -75,10 +71,10 @@ class Diagnosis:
             self._remedies.after_step(device, sample)
         self._accept(self._gathered.see_step())
         if self.steps > _WARM_UP:
-            self._accept(self._staircases.causes(device, self.steps) + self._growth.see_step(self.steps, sample))
-        if stepping.has_monitor(engine):
+            self._accept(self._caches.causes(device, self.steps) + self._growth.see_step(self.steps, sample))
+        if methods.has_monitor(engine):
             scalars = {**device._asdict(), "heap": sample.heap, "rss": self._sampler.rss}
-            stepping.write_scalars(engine, {f"Memory/{name}_MiB": n / MIB for name, n in scalars.items() if n})
+            methods.write_scalars(engine, {f"Memory/{name}_MiB": n / MIB for name, n in scalars.items() if n})
 
     def end(self, *, conclude: bool) -> None:
         try:
@@ -89,7 +85,7 @@ class Diagnosis:
             if self._remedies is not None:
                 self._remedies.undo()
 
-    def explain_shortage(self) -> str:
+    def explain_oom(self) -> str:
         self._accept(self._growth.conclude(), treat=False)
         if not self.findings():
             self._accept(self._last_steps.causes(), treat=False)
@@ -133,12 +129,12 @@ class Diagnosis:
                 self._remedies.treat(cause)
 
     def _prepare_for_largest_batch(self, remedies: Remedies) -> None:
-        """The cure cannot wait for the staircase to show: by then the peak has been set."""
+        """The cure cannot wait for the growth to show: by then the peak has been set."""
         device = self._device
         if remedies.allocator is not None:
             remedies.allocator.before_largest_batch()
         elif self._activations >= max(SMALLEST, _ACTIVATION_SHARE * device.peak_allocated):
-            cause = self._staircases.fragmentation(device.reserved - device.allocated, self.steps)
+            cause = self._caches.fragmentation(device.reserved - device.allocated, self.steps)
             cause.phase = cause.phase or "forward"
             self._accept([cause])
 
@@ -153,8 +149,8 @@ class Diagnosis:
     def _rooms_now(self) -> dict[bool, int]:
         """By whether it is the GPU's: what is left at the peak of a step."""
         gpu, device = self._sampler.gpu, self._device
-        on_gpu = 0 if gpu is None else room.on_device(gpu) - (device.peak_allocated - device.allocated)
-        return {True: max(on_gpu, 0), False: room.for_this_rank()}
+        on_gpu = 0 if gpu is None else available.on_device(gpu) - (device.peak_allocated - device.allocated)
+        return {True: max(on_gpu, 0), False: available.for_this_rank()}
 
     def _finding(self, cause: Cause, room_left: int) -> Finding:
         cured = self._is_cured(cause)

@@ -3,21 +3,20 @@
 import logging
 import warnings
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .._compat import engines, stepping
+from .._compat import anatomy, methods
+from ..engines import DESTRUCTION, TRAINING, Call
 from ..errors import DeepSpeedCleanWarning
-from ..ranks.deadlines import DEFAULT_TIMEOUT, seconds_in
-from ..ranks.meeting import Meeting
+from ..ranks import DEFAULT_TIMEOUT, RankAgreement, seconds_in
 from ..reports import Phase, WatchReport
 from ..reports.watch import merged
-from . import hooks
 from .diagnosis import Diagnosis
 
 _log = logging.getLogger("deepspeed_clean")
@@ -29,18 +28,19 @@ class Watch:
 
     def __init__(self, engine: Any, remedy: bool, on_stop: Callable[["Watch"], None] | None = None) -> None:
         self._diagnosis = Diagnosis(engine, remedy)
-        self._trains, self._updates = engines.trains(engine), stepping.updates(engine)
+        self._trains, self._updates = anatomy.trains(engine), methods.updates(engine)
         self._on_stop = on_stop
         self._has_warned = self._is_stopped = False
         self._undo = ExitStack()
-        hooks.listen(self._undo, engine, self)
+        TRAINING.observe(self._undo, self._around_training, engine)
+        DESTRUCTION.observe(self._undo, self._around_destruction, engine)
         self._undo.callback(weakref.finalize(engine, self._stop, False).detach)
 
     def __enter__(self) -> "Watch":
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        if error is not None and not self._is_stopped:
+        if error is not None:
             self._failed(error)
         self._stop(error is None)
 
@@ -53,38 +53,47 @@ class Watch:
         seconds, own = seconds_in(timeout), self._diagnosis.report()
         if not (merge_ranks and dist.is_initialized()):
             return own
-        meeting = Meeting(range(dist.get_world_size()), seconds, "report(merge_ranks=True)")
-        total = meeting.agree("watch report", own.model_dump(exclude={"timeline"}), _merge)
+        agreement = RankAgreement(range(dist.get_world_size()), seconds, "report(merge_ranks=True)")
+        total = agreement.agree("watch report", own.model_dump(exclude={"timeline"}), _merge)
         return WatchReport(**total).model_copy(update={"steps": own.steps, "timeline": own.timeline})
 
-    def _before(self, engine: Any, method: stepping.Method, inputs: Any) -> None:
-        if method.phase == "forward":
-            self._harmlessly(self._diagnosis.before_forward, engine, inputs)
+    @contextmanager
+    def _around_training(self, call: Call) -> Iterator[None]:
+        if call.method.phase == "forward":
+            self._harmlessly(self._diagnosis.before_forward, call.engine, (call.args, call.kwargs))
         else:
-            self._harmlessly(self._diagnosis.enter, method.phase)
-
-    def _after(self, engine: Any, method: stepping.Method, result: Any) -> None:
-        if method.ends_phase:
-            self._harmlessly(self._end_phase, engine, method.phase, result)
+            self._harmlessly(self._diagnosis.enter, call.method.phase)
+        try:
+            yield
+        except BaseException as error:
+            self._failed(error)
+            raise
+        if call.method.ends_phase and not self._is_stopped:
+            self._harmlessly(self._end_phase, call.engine, call.method.phase, call.result)
             if self._diagnosis.causes and not self._has_warned:
                 self._harmlessly(self._warn)
+
+    @contextmanager
+    def _around_destruction(self, call: Call) -> Iterator[None]:
+        yield  # If it refuses, the engine runs on, and so does its watch.
+        self.stop()
 
     def _end_phase(self, engine: Any, phase: Phase, result: Any) -> None:
         diagnosis, is_forward = self._diagnosis, phase == "forward"
         if is_forward:
-            diagnosis.after_forward(result)
+            diagnosis.batches.see_outputs(result)
         # The loss that the program computes from the outputs belongs to the forward pass.
         if not (is_forward and self._trains and torch.is_grad_enabled()):
             diagnosis.enter("between steps")
-        if (phase == "step" and stepping.updates(engine) != self._updates) or (is_forward and not self._trains):
-            self._updates = stepping.updates(engine)
+        if (phase == "step" and methods.updates(engine) != self._updates) or (is_forward and not self._trains):
+            self._updates = methods.updates(engine)
             diagnosis.end_step(engine)
 
     def _failed(self, error: BaseException) -> None:
-        if _is_out_of_memory(error) and not vars(error).get(_EXPLAINED):
+        if not self._is_stopped and _is_out_of_memory(error) and not vars(error).get(_EXPLAINED):
             vars(error)[_EXPLAINED] = self._has_warned = True
             # Logged, not warned: a warning can be set to raise, and would hide the error.
-            self._harmlessly(lambda: _log.error("%s", self._diagnosis.explain_shortage()))
+            self._harmlessly(lambda: _log.error("%s", self._diagnosis.explain_oom()))
 
     def _warn(self) -> None:
         # The page cache costs nothing, and must not use up the one warning.
@@ -93,7 +102,7 @@ class Watch:
             if findings := [each for each in self._diagnosis.findings() if each.verdict != "page-cache"]:
                 message = f"Memory is growing, as of step {self._diagnosis.steps}.\n{findings[0]}"
                 try:
-                    warnings.warn(message, DeepSpeedCleanWarning, stacklevel=6)
+                    warnings.warn(message, DeepSpeedCleanWarning, stacklevel=8)
                 except DeepSpeedCleanWarning:  # Warnings are set to raise, which would strand the other ranks.
                     _log.warning("%s", message)
 

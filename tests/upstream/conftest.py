@@ -6,7 +6,7 @@ import multiprocessing
 import pytest
 import torch._inductor.compile_fx  # noqa: F401 - each rank needs it, and inherits it from here
 
-from support import ranks
+from rig import ranks
 
 ranks._context = multiprocessing.get_context("spawn" if ranks.HAS_GPU else "fork")
 

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from support import measure
-from support.training import Setup, assert_weights, weights
+from rig import measure
+from rig.training import Setup, assert_weights, weights
 
 LARGE = {"width": 701, "depth": 4}
 

@@ -1,0 +1,1 @@
+"""An engine and its optimizer: their parts, methods and optional features."""

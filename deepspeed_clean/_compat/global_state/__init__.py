@@ -1,0 +1,1 @@
+"""What DeepSpeed keeps for the whole process: globals, patched PyTorch names and process groups."""

@@ -1,0 +1,1 @@
+"""What DeepSpeed and quantization libraries put on modules and parameters."""

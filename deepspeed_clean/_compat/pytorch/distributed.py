@@ -1,0 +1,94 @@
+"""The private functions and attributes of `torch.distributed`."""
+
+import pickle
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import accelerator
+
+_c10d: Any = dist.distributed_c10d
+
+
+def shared_store(prefix: str, store: Any = None) -> Any:
+    """A corner of the key-value store through which the ranks found each other."""
+    return _c10d.PrefixStore(f"deepspeed_clean/{prefix}", _c10d._get_default_store() if store is None else store)
+
+
+def is_alive(group: Any) -> bool:
+    return group in _c10d._world.pg_map
+
+
+def device_of(group: Any) -> torch.device:
+    """Where the group's backend wants its tensors. `get_backend` says only how the backend was spelled."""
+    device = accelerator.device()
+    has_backend = torch.device(device.type) in group._device_types
+    return device if has_backend and _backend_name(group, device) != "gloo" else accelerator.HOST
+
+
+def _backend_name(group: Any, device: torch.device) -> str:
+    return str(group._get_backend(device).name())
+
+
+def is_gloo(group: Any) -> bool:
+    return device_of(group) == accelerator.HOST
+
+
+def operations_issued(group: Any) -> int | None:
+    """How many collectives this rank has started on the group, where the backend counts them.
+
+    Gloo counts each `send` and `recv` too, those inside `monitored_barrier` included.
+    """
+    if _backend_name(group, device_of(group)) not in ("gloo", "nccl"):
+        return None
+    return int(group._get_backend(device_of(group))._get_sequence_number_for_group())
+
+
+def has_running_gloo_collective(groups: Collection[Any]) -> bool:
+    """As far as PyTorch's flight recorder knows. It can be switched off."""
+
+    def record(entries: bool) -> Any:
+        return pickle.loads(torch._C._distributed_c10d._dump_fr_trace(entries, False, True))  # type: ignore[attr-defined,unused-ignore]
+
+    statuses = record(False).get("pg_status", {}).values() if groups else ()
+    if all(status["last_enqueued_collective"] == status["last_completed_collective"] for status in statuses):
+        return False
+    names = {group.group_name for group in groups}
+    return any(
+        not entry["retired"] and entry["process_group"][0] in names for entry in record(True).get("entries", ())
+    )
+
+
+def start_all_gather(output: torch.Tensor, part: torch.Tensor, group: Any) -> Any:
+    if isinstance(group, _c10d.ProcessGroupGloo):
+        return group._allgather_base(output, part)
+    # PyTorch 2.13 renamed the function.
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return gather(output, part, group=group, async_op=True)
+
+
+def connect_privately(store: Any, rank: int, size: int, seconds: float) -> Any:
+    """Needs every rank of the new group, and no other. It is a gloo group of which PyTorch keeps no record."""
+    group = _c10d.ProcessGroupGloo(store.clone(), rank, size, timedelta(seconds=seconds))  # It waits in the store.
+    group.barrier().wait()
+    store.delete_key(f"0/{rank}")  # This rank's address.
+    return group
+
+
+@contextmanager
+def watchdog_delayed(group: Any, seconds: float) -> Iterator[None]:
+    """NCCL's watchdog ends the process when a collective is late. For those started in this block it waits longer."""
+    backend = group._get_backend(device_of(group))
+    if type(backend).__name__ != "ProcessGroupNCCL":
+        yield
+        return
+    usual = backend.options._timeout
+    backend._set_default_timeout(usual + timedelta(seconds=seconds))
+    try:
+        yield
+    finally:
+        backend._set_default_timeout(usual)

@@ -1,0 +1,120 @@
+"""Shards and master weights that ZeRO-3 keeps on disk, and the files that they are in.
+
+The files hold raw tensor data. They are read directly: after a failure the swappers' buffers may all be taken.
+"""
+
+import contextlib
+import ctypes
+import re
+import tempfile
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from deepspeed.runtime.swap_tensor.partitioned_param_swapper import (
+    AsyncPartitionedParameterSwapper,
+    PartitionedParamStatus,
+)
+
+from ... import heap
+
+ParameterSwapper = AsyncPartitionedParameterSwapper
+
+_FINALIZER = "_deepspeed_clean_finalizer"
+
+
+def read_file(path: str | Path, dtype: torch.dtype, start: int, numel: int) -> torch.Tensor:
+    values = torch.empty(numel * dtype.itemsize, dtype=torch.uint8, device="cpu")
+    with open(path, "rb") as file:
+        file.seek(start * dtype.itemsize)
+        if file.readinto(values.numpy().data) != len(values):
+            raise OSError(f"The swap file {path} is shorter than the weights that it should hold.")
+    return values.view(dtype)
+
+
+def swapper_of(param: torch.Tensor) -> Any:
+    return vars(param).get("nvme_swapper")
+
+
+def is_on_disk(param: Any) -> bool:
+    return (stored := vars(param).get("ds_tensor")) is not None and bool(stored.final_location == "nvme")
+
+
+def read_shard(param: Any) -> torch.Tensor:
+    stored, swapper = param.ds_tensor, param.nvme_swapper
+    finish_transfers([param])
+    if stored.status == PartitionedParamStatus.AVAILABLE:  # A step updates only the buffer then, not the file.
+        in_buffer: torch.Tensor = stored.data.clone()
+        return in_buffer
+    return read_file(swapper.id_to_path[param.ds_id], swapper.dtype, 0, stored.ds_numel)
+
+
+def mark_in_memory(param: Any) -> None:
+    """Record that a shard has been given a storage of its own, and that its file no longer counts."""
+    if is_on_disk(param):
+        param.ds_tensor.status, param.ds_tensor.final_location = PartitionedParamStatus.AVAILABLE, None
+
+
+def _swappers(params: Iterable[torch.Tensor]) -> list[Any]:
+    return list(dict.fromkeys(filter(None, map(swapper_of, params))))
+
+
+def finish_transfers(params: Iterable[torch.Tensor]) -> None:
+    for swapper in _swappers(params):
+        swapper.synchronize_reads()
+        swapper.synchronize_writes()
+
+
+def free_buffers_when_unused(params: Iterable[torch.Tensor]) -> None:
+    """A swapper's page-locked buffers come from an allocator that never frees. Have each go with its last view."""
+    for swapper in _swappers(params):
+        handle = swapper.aio_read_handle
+        for buffer in (swapper.buffers, swapper.partitioned_swap_buffer):
+            if buffer is None or not hasattr(handle, "is_pinned") or not handle.is_pinned(buffer):
+                continue
+            storage = buffer.untyped_storage()
+            if _FINALIZER not in vars(storage):
+                vars(storage)[_FINALIZER] = finalizer = weakref.finalize(storage, _unlock, handle, storage.data_ptr())
+                finalizer.atexit = False
+
+
+def _unlock(handle: Any, address: int) -> None:
+    handle.free_cpu_locked_tensor(torch.frombuffer(ctypes.c_char.from_address(address), dtype=torch.uint8))
+
+
+def parameter_file(param: Any) -> Path | None:
+    path = swapper_of(param) and swapper_of(param).id_to_path.get(param.ds_id)
+    return Path(path) if path else None
+
+
+def master_file(wrapper: dict[str, Any], flat: Any) -> Path:
+    return Path(wrapper["optimizer_swapper"].swap_folder, f"{flat.ds_id}.tensor.swp")
+
+
+def optimizer_files(wrapper: dict[str, Any]) -> list[Path]:
+    """An optimizer's master weights, state and gradients on disk. Others may have files in the same folder."""
+    swapper = wrapper.get("optimizer_swapper")
+    if swapper is None or not swapper.swap_params_info:
+        return []
+    ids = "|".join(re.escape(str(key)) for key in swapper.swap_params_info)
+    own = re.compile(rf"(\w+-)?({ids})(_gradient_\d+_\d+)?\.tensor\.swp")
+    return [path for path in Path(swapper.swap_folder).glob("*.swp") if own.fullmatch(path.name)]
+
+
+def move_files_aside(config: Any) -> None:
+    """A new parameter swapper wipes its folder. Move to safety the shards that other swappers still keep there."""
+    root = Path(config.zero_config.offload_param.nvme_path).resolve()
+    for swapper in heap.instances(ParameterSwapper):
+        folder = Path(vars(swapper).get("swap_folder", "/")).resolve()
+        paths = vars(swapper).get("id_to_path", {})
+        if folder.is_relative_to(root) and "-" not in folder.name and any(Path(p).exists() for p in paths.values()):
+            swapper.synchronize_reads()
+            swapper.synchronize_writes()
+            safe = Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=folder.parent))
+            for key, path in paths.items():
+                paths[key] = str(safe / Path(path).name)
+                with contextlib.suppress(FileNotFoundError):
+                    Path(path).rename(paths[key])
+            swapper.swap_folder = str(safe)

@@ -1,0 +1,187 @@
+"""ZeRO-3 parameters: their shards, their status and their prefetches."""
+
+import functools
+import inspect
+from collections.abc import Iterable, MutableMapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.zero import partition_parameters
+from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
+from torch import nn
+
+from .. import closures
+from ..pytorch import distributed
+from . import nvme
+
+_TRANSPOSED = "_deepspeed_clean_transposed"
+
+
+def is_partitioned(param: torch.Tensor) -> bool:
+    """Whether the parameter has a ZeRO-3 shard, be it gathered at the moment or not."""
+    return vars(param).get("ds_tensor") is not None
+
+
+def number_of(param: torch.Tensor) -> int | None:
+    """A ZeRO-3 parameter's serial number, which is the same on every rank."""
+    return vars(param).get("ds_id")
+
+
+def is_gathered(param: Any) -> bool:
+    return bool(param.ds_status == ZeroParamStatus.AVAILABLE)
+
+
+def is_in_flight(param: Any) -> bool:
+    return bool(param.ds_status == ZeroParamStatus.INFLIGHT)
+
+
+def has_its_shape(param: Any) -> bool:
+    return bool(param.shape == param.ds_shape)
+
+
+def whole_shape(param: Any) -> torch.Size:
+    if not is_partitioned(param):
+        return param.shape  # type: ignore[no-any-return]
+    return torch.Size(reversed(param.ds_shape) if is_transposed(param) else param.ds_shape)
+
+
+def extent(param: Any) -> tuple[int, torch.Size]:
+    """The elements in each rank's shard, and the shape that the shards make up."""
+    return param.ds_tensor.ds_numel, param.ds_shape
+
+
+def secondary_shard(param: torch.Tensor) -> torch.Tensor | None:
+    """The larger shard that hpZ keeps, so that the backward pass gathers within a node."""
+    return vars(param).get("ds_secondary_tensor")
+
+
+def shard(param: Any) -> torch.Tensor:
+    tensor: torch.Tensor = param.ds_tensor
+    return tensor
+
+
+def stored(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that has this rank's values: a ZeRO-3 parameter's shard, and any other tensor itself."""
+    return shard(tensor) if is_partitioned(tensor) else tensor
+
+
+def group_of(param: Any) -> dist.ProcessGroup | None:
+    # MiCS, which ends with release 0.18, partitions over a smaller group.
+    return getattr(vars(param).get("comm"), "param_shard_group", param.ds_process_group) or dist.group.WORLD
+
+
+def replica_groups(params: Iterable[Any]) -> list[Any]:
+    """Under MiCS, the groups of all ranks that train these parameters, and not just of those with one copy."""
+    return list(
+        {
+            param.ds_process_group or dist.group.WORLD
+            for param in params
+            if "comm" in vars(param) and is_partitioned(param)
+        }
+    )
+
+
+def initializer(param: Any) -> Any:
+    """The `zero.Init` object that partitioned the parameter."""
+    return next((found for _, found in closures.cells(param.all_gather, 0) if isinstance(found, Init)), None)
+
+
+def is_quantized(param: Any) -> bool:
+    return hasattr(param.ds_tensor, "ds_quant_scale")
+
+
+def is_in_memory(param: Any) -> bool:
+    """Whether the shard's values can be used as they lie."""
+    return not is_quantized(param) and not nvme.is_on_disk(param)
+
+
+def mark_transposed(param: Any) -> None:
+    """ZenFlow transposes matrices before ZeRO-3 partitions them, and turns them back only for each forward pass."""
+    if len(param.ds_shape) == 2 and getattr(initializer(param), "module", None) is not None:
+        vars(param.ds_tensor)[_TRANSPOSED] = True
+
+
+def is_transposed(param: Any) -> bool:
+    return is_partitioned(param) and _TRANSPOSED in vars(param.ds_tensor)
+
+
+def read_shard(param: Any) -> torch.Tensor:
+    values = nvme.read_shard(param) if nvme.is_on_disk(param) else shard(param).data
+    if is_quantized(param):
+        device = initializer(param).local_device
+        scale = param.ds_tensor.ds_quant_scale
+        quantizer = partition_parameters.get_weight_quantizer()
+        values = quantizer.dequantize(values.to(device), scale.to(device), dtype=param.dtype)
+    return values.view(-1)
+
+
+def prefetch_registries(modules: Iterable[nn.Module]) -> list[MutableMapping[Any, Any]]:
+    """The tables that map a parameter in flight to the handle of its gather."""
+    found = [vars(module).get("ds_inflight_param_registry") for module in modules]
+    # Before 0.16 there is a dictionary of two: one for training and one for evaluation.
+    return [each for entry in found if entry for each in (entry.values() if type(entry) is dict else [entry])]
+
+
+def finish_prefetch(param: Any, registries: Iterable[MutableMapping[Any, Any]]) -> None:
+    """Wait until a parameter in flight has arrived. Blocks if another rank never started that gather."""
+    for registry in registries:
+        if param in registry:
+            registry[param].wait()
+            del registry[param]
+
+
+def is_gathered_inexactly(param: Any) -> bool:
+    """Whether DeepSpeed rounds or quantizes the parameter when it gathers it."""
+    rounded = vars(param).get("comm_dtype", param.dtype) != param.dtype
+    return bool(rounded or is_quantized(param) or getattr(initializer(param), "quantized_weights", False))
+
+
+def may_still_be_arriving(param: Any) -> bool:
+    group = group_of(param)
+    return group is not None and group.size() > 1 and distributed.is_gloo(group) and waits_only_for_last_gather()
+
+
+@functools.cache
+def waits_only_for_last_gather() -> bool:
+    """Before 0.19 DeepSpeed counts on gathers to finish in order, which gloo does not promise."""
+    try:
+        return "launch_handles[-1].wait()" in inspect.getsource(Init._allgather_params_coalesced)
+    except (AttributeError, OSError):
+        return False
+
+
+def forget_users(param: Any) -> None:
+    """DeepSpeed refuses to release a parameter that a module is recorded as using."""
+    param.ds_active_sub_modules.clear()
+
+
+def drop_gathered_copy(param: Any) -> None:
+    if param.numel():  # Also an abandoned prefetch, or the placeholder of a leaf module.
+        param.data = param.data.new_empty(0)
+    param.ds_status = ZeroParamStatus.NOT_AVAILABLE
+
+
+def set_shard(param: Any, values: torch.Tensor) -> None:
+    param.ds_tensor.data = values
+    vars(param.ds_tensor).pop("ds_quant_scale", None)
+    nvme.mark_in_memory(param)
+
+
+def cut_from_base(param: Any) -> None:
+    """A shard that began as a view keeps its base alive, whatever has been assigned to its `data` since."""
+    old = shard(param)
+    if old._base is not None:
+        fresh = old.data
+        vars(fresh).update({name: value for name, value in vars(old).items() if not name.startswith("ds_pin")})
+        param.ds_tensor = fresh
+
+
+def left_gathered(params: Iterable[Any]) -> list[Any]:
+    """Those that are whole, though ZeRO-3 does not mean to keep them so. None may stand for a freed parameter."""
+    whole = ZeroParamStatus.AVAILABLE
+    return [param for param in params if getattr(param, "ds_status", None) is whole and not param.ds_persist]
+
+
+def is_in_use(param: Any) -> bool:
+    return bool(param.ds_active_sub_modules)

@@ -1,0 +1,82 @@
+"""The registry of this process's engines, of which DeepSpeed keeps no list, and the lifecycle state of each."""
+
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
+from typing import Any
+
+from torch import nn
+
+from .. import heap
+from .._compat import anatomy, pytorch
+from . import tombstone
+
+ENGINES = heap.Registry(*anatomy.ENGINE_CLASSES)
+
+_FAILED = "_deepspeed_clean_failed"
+_COPY = "_deepspeed_clean_copy"
+
+
+class State(Enum):
+    STARTING = auto()  # It has no model: the constructor has not come that far.
+    FAILED = auto()  # The constructor raised.
+    RUNNING = auto()
+    STOPPED = auto()  # By a plain `destroy()`, or by a newer engine on its model. It still holds its memory.
+    RELEASING = auto()  # A teardown has begun to change it, and has not finished.
+    RELEASED = auto()
+
+
+def state_of(engine: Any) -> State:
+    if record := tombstone.record_of(engine):
+        return State.RELEASING if record.report is None else State.RELEASED
+    if anatomy.model_of(engine) is None:
+        return State.STARTING
+    if _FAILED in vars(engine):
+        return State.FAILED
+    return State.STOPPED if anatomy.shows_its_end(engine) else State.RUNNING
+
+
+def mark_failed(engine: Any, model: nn.Module) -> None:
+    vars(engine).update({"module": model, _FAILED: True})
+
+
+def unreleased(engines: Iterable[Any]) -> Iterator[Any]:
+    return (engine for engine in engines if state_of(engine) is not State.RELEASED)
+
+
+def find(state: State | None = None, *, on: nn.Module | None = None) -> list[Any]:
+    """The engines that have not been released, or those in one state, or on one model."""
+    found = (engine for engine in unreleased(ENGINES.all()) if _COPY not in vars(engine))
+    return [each for each in found if state in (None, state_of(each)) and (on is None or model_of(each) is on)]
+
+
+def with_models() -> dict[Any, nn.Module]:
+    """The engines that hold memory, each with its model."""
+    return {engine: model for engine in find() if (model := anatomy.model_of(engine)) is not None}
+
+
+def model_of(engine: Any) -> nn.Module | None:
+    """An engine's model, also after teardown, if it still exists."""
+    record = tombstone.record_of(engine)
+    return record.living_model() if record else anatomy.model_of(engine)
+
+
+def modules_in(model: nn.Module) -> list[nn.Module]:
+    """Like `model.modules()`, but it passes through engines, destroyed ones too, to their models."""
+    found: dict[nn.Module, None] = {}
+    stack: list[nn.Module | None] = [model]
+    while stack:
+        module = stack.pop()
+        if anatomy.is_engine(module):
+            stack.append(model_of(module))
+        elif module is not None and module not in found:
+            found[module] = None
+            stack += reversed(pytorch.children_of(module))
+    return list(found)
+
+
+def unlisted_copy(engine: Any) -> Any:
+    """A shallow copy without the optimizer, on which an engine can be shut down after it has been emptied."""
+    copy = object.__new__(type(engine))
+    vars(copy).update(vars(engine), optimizer=None, **{_COPY: True})
+    anatomy.mark_destroyed(copy)
+    return copy

@@ -1,0 +1,91 @@
+"""The counters that are read at every step. Together they take well under a millisecond."""
+
+import os
+import sys
+import time
+from typing import NamedTuple
+
+import torch
+
+from ..._compat import accelerator, cuda_allocator
+from ...memory import readings
+
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+# Counting malloc's bytes walks its free lists, which costs more than all else. So it is done only as often as this
+# share of the time allows; but unless that is very slow, at least once in the shortest window.
+_AFFORDABLE_SHARE = 0.001
+_VERY_SLOW = 0.001
+_MOST_SKIPPED = 3
+
+
+class Device(NamedTuple):
+    allocated: int = 0
+    peak_allocated: int = 0
+    reserved: int = 0
+    pinned: int = 0
+
+
+class Sample(NamedTuple):
+    """The counters whose trend is followed. All but the last two are in bytes."""
+
+    allocated: int
+    pinned: int
+    heap: int  # Handed out by malloc, which includes the tensors of a CPU.
+    anonymous: int  # Resident and in no file. It also has malloc's free pages, and Python's small objects.
+    files: int  # What this process has put into the page cache: mapped, read from disk, or written.
+    tensors: int  # How many Python has, plus a constant: each refers to its class.
+    graphs: int  # How many steps' autograd graphs are alive.
+
+
+class Sampler:
+    def __init__(self) -> None:
+        device = accelerator.device()
+        self.gpu = device if device.type == "cuda" and torch.cuda.is_initialized() else None
+        self.rss = self.mapped = self._transferred = 0
+        self._heap: int | None = None
+        self._heap_due, self._skipped, self._is_slow = 0.0, 0, False
+
+    def device(self) -> Device:
+        if self.gpu is None:
+            return Device()
+        return Device(*cuda_allocator.device_bytes(self.gpu.index), cuda_allocator.pinned_bytes())
+
+    def sample(self, device: Device, graphs: int) -> Sample:
+        self.rss, self.mapped = (int(pages) * _PAGE for pages in _read("/proc/self/statm").split()[1:3])
+        self._skipped += 1
+        if time.perf_counter() >= self._heap_due or (self._skipped > _MOST_SKIPPED and not self._is_slow):
+            self._count_heap()
+            self._transferred = _transferred()
+        anonymous = self.rss - self.mapped
+        self.mapped -= device.pinned  # The driver maps it as shared memory.
+        files = self.mapped + self._transferred
+        heap = anonymous if self._heap is None else self._heap
+        return Sample(device.allocated, device.pinned, heap, anonymous, files, sys.getrefcount(torch.Tensor), graphs)
+
+    def exact_sample(self, graphs: int = 0) -> Sample:
+        """Reads every counter afresh, whatever it costs."""
+        self._heap_due = 0.0
+        return self.sample(self.device(), graphs)
+
+    def _count_heap(self) -> None:
+        started = time.thread_time()
+        self._heap = readings.malloc_bytes()
+        cost = time.thread_time() - started
+        self._heap_due = time.perf_counter() + cost / _AFFORDABLE_SHARE
+        self._skipped, self._is_slow = 0, cost > _VERY_SLOW
+
+
+def _read(path: str) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 512)
+    finally:
+        os.close(descriptor)
+
+
+def _transferred() -> int:
+    try:
+        read, written, cancelled = map(int, _read("/proc/self/io").split()[9:14:2])
+    except (OSError, ValueError):  # Some kernels and sandboxes do not count.
+        return 0
+    return read + written - cancelled

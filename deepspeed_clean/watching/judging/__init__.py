@@ -1,0 +1,1 @@
+"""Judging the comparison: whether memory grows, and why. Nothing here changes the training."""

@@ -1,0 +1,111 @@
+"""`remedy=True`: each cure starts when its cause has been found, and is recorded."""
+
+import gc
+from collections import Counter
+from typing import Any
+
+from ...errors import RankError
+from ...memory import caches
+from ...reports import Action
+from ..evidence.sampling import Device, Sample, Sampler
+from ..judging.causes import Cause, Kind
+from ..judging.gathered import Gathered
+from .allocator import AllocatorRemedy
+from .gathered import repartition
+
+_STEPS_BETWEEN = 8  # For what is slow: a full collection, and trimming the heap.
+
+
+class Remedies:
+    def __init__(self, rank: int, sampler: Sampler, gathered: Gathered) -> None:
+        self.step = 0
+        self.notes: dict[str, None] = {}
+        self.allocator: AllocatorRemedy | None = None
+        self._rank, self._sampler, self._gathered = rank, sampler, gathered
+        self._treated: dict[Kind, Cause] = {}
+        self._failed: set[Kind] = set()
+        self._refused: set[int | None] = set()  # The numbers of parameters that could not be partitioned.
+        self._first: dict[str, int] = {}
+        self._times: Counter[str] = Counter()
+        self._level = self._collected_at = 0
+        self._collection_gap = _STEPS_BETWEEN
+
+    def actions(self) -> list[Action]:
+        return [Action(rank=self._rank, step=self._first[what], what=what, times=n) for what, n in self._times.items()]
+
+    def cures(self, cause: Cause) -> bool:
+        return cause.kind in self._treated and not (cause.kind is Kind.GATHERED and self._refused)
+
+    def treat(self, cause: Cause) -> None:
+        if cause.kind in self._treated or cause.kind in self._failed:
+            return
+        if cause.kind is Kind.FRAGMENTATION and self._sampler.gpu is not None:
+            self.allocator = AllocatorRemedy(self._sampler.gpu, self._record)
+        elif cause.kind is Kind.GARBAGE:
+            self._collect_all(cause)
+        elif cause.kind is Kind.GATHERED:
+            self._gathered.find_parameters()
+        elif cause.kind is not Kind.HEAP_GAPS:
+            return
+        self._treated[cause.kind] = cause
+
+    def before_forward(self, engine: Any) -> None:
+        if Kind.GATHERED not in self._treated:
+            return
+        try:
+            if repartition(self._gathered, engine, self._refused):
+                self._record("partitioned parameters that were left gathered")
+        except RankError:
+            self._give_up(Kind.GATHERED, "not every rank runs watch(remedy=True) on the same steps")
+        if self._refused:
+            self.notes["Parameters stay gathered that are in use, edited, on disk or in an open block."] = None
+
+    def after_step(self, device: Device, sample: Sample) -> None:
+        if self.allocator is not None:
+            self.allocator.after_step(device)
+        if (garbage := self._treated.get(Kind.GARBAGE)) is not None:
+            self._collect(garbage, sample.allocated if garbage.on_gpu else sample.heap)
+        if Kind.HEAP_GAPS in self._treated and self.step % _STEPS_BETWEEN == 0:
+            self._trim(self._treated[Kind.HEAP_GAPS])
+
+    def undo(self) -> None:
+        if self.allocator is not None:
+            self.allocator.undo()
+
+    def _record(self, what: str) -> None:
+        self._first.setdefault(what, self.step)
+        self._times[what] += 1
+
+    def _give_up(self, kind: Kind, reason: str) -> None:
+        self._failed.add(kind)
+        self._treated.pop(kind)
+        self.notes[f"The remedy for {kind.value[0]} stopped, because {reason}."] = None
+
+    def _live(self, cause: Cause) -> int:
+        sample = self._sampler.exact_sample()
+        return sample.allocated if cause.on_gpu else sample.heap
+
+    def _collect(self, cause: Cause, live: int) -> None:
+        """Collect when memory has grown: the young objects, which is quick, and all only if that was not enough."""
+        if live - self._level < cause.per_step / 2:
+            self._level = min(self._level, live)
+            return
+        gc.collect(1)
+        self._record("collected young garbage")
+        is_due = self.step - self._collected_at >= self._collection_gap
+        if is_due and (live := self._live(cause)) - self._level >= 2 * cause.per_step:
+            self._collect_all(cause)
+            if live - self._level < cause.per_step:  # Something else is growing.
+                self._collection_gap *= 2
+
+    def _collect_all(self, cause: Cause) -> None:
+        gc.collect()
+        self._record("collected all garbage")
+        self._level, self._collected_at = self._live(cause), self.step
+
+    def _trim(self, cause: Cause) -> None:
+        before = self._sampler.exact_sample().anonymous
+        caches.trim_heap()
+        self._record("returned malloc's free pages to the system")
+        if before - self._sampler.exact_sample().anonymous < cause.per_step:
+            self._give_up(Kind.HEAP_GAPS, "malloc has no free pages to return")

@@ -1,0 +1,162 @@
+"""The gather. Each rank's elements of all the tensors form one stream of bytes, sent in equal all-gathers."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .._compat import HOST
+from ..errors import DoesNotFitError
+from ..memory import transfer
+from ..ranks import GRACE, RankAgreement
+from ..ranks.collectives import Series, StoppedError
+from . import progress
+from .sharded import ShardedTensor
+
+Sources = Mapping[nn.Parameter, ShardedTensor]
+Wholes = dict[nn.Parameter, torch.Tensor]
+
+_SMALLEST_MESSAGE = 2**20
+_LARGEST_MESSAGE = 64 * 2**20
+
+
+def by_group(sources: Sources) -> dict[dist.ProcessGroup, list[nn.Parameter]]:
+    """The parameters of which other ranks have a part."""
+    found: dict[dist.ProcessGroup, list[nn.Parameter]] = {}
+    for param, source in sources.items():
+        if source.group is not None and source.ranks > 1:
+            found.setdefault(source.group, []).append(param)
+    return found
+
+
+def gather(
+    sources: Sources,
+    wanted: Iterable[nn.Parameter],
+    device: torch.device,
+    agreement: RankAgreement,
+    *,
+    private: bool = False,
+    agree: Callable[[], object] | None = None,
+) -> Wholes:
+    """Needs the ranks of the agreement. The whole values of the parameters that this rank wants. It changes none.
+
+    What is all on this rank is not copied: its result is a view of the source, wherever that is.
+    With `private` the bytes go through a new gloo group. `agree` holds the round that precedes the collectives.
+    """
+    wholes, groups = _allocate({p: sources[p] for p in wanted if p in sources}, device), by_group(sources)
+    gathers = [Gather(g, [sources[p] for p in params], agreement.timeout, private) for g, params in groups.items()]
+    with _in_step(gathers, agreement):
+        agree() if agree else agreement.agree("start the gather")
+        total = sum(sources[param].nbytes for params in groups.values() for param in params)
+        with progress.bar("Gathering weights", total, agreement.rank) as bar:
+            for each, params in zip(gathers, groups.values(), strict=True):
+                each.series.connect(agreement.call or "")
+                with contextlib.closing(_targets(params, wholes, device)) as targets:
+                    each.run(targets, bar.update)
+    return wholes
+
+
+def _allocate(sources: Sources, device: torch.device) -> Wholes:
+    transfer.reserve((source.nbytes for source in sources.values() if source.ranks > 1), device)
+    return {
+        param: source.own_elements().view(source.shape)
+        if source.ranks == 1
+        else param.data.new_empty(source.shape, dtype=source.dtype, device=device)
+        for param, source in sources.items()
+    }
+
+
+def _targets(params: list[nn.Parameter], wholes: Wholes, on: torch.device) -> Generator[Any, None, None]:
+    is_paged = on == HOST and all(param in wholes for param in params)
+    yield from transfer.paged_in(map(wholes.__getitem__, params)) if is_paged else map(wholes.get, params)
+
+
+@contextlib.contextmanager
+def _in_step(gathers: list["Gather"], agreement: RankAgreement) -> Iterator[None]:
+    """If this block raises once its first round has taken place, the other ranks' gathers stop too."""
+    earlier = agreement.latest
+    try:
+        yield
+    except BaseException as error:
+        has_met = (
+            agreement.latest not in (None, earlier) and agreement.latest and agreement.latest.took_place(GRACE / 2)
+        )
+        for each in gathers if has_met and not isinstance(error, DoesNotFitError) else ():
+            each.series.abandon()
+        if isinstance(error, StoppedError):
+            agreement.raise_failure(str(error))
+        raise
+
+
+class _Piece(NamedTuple):
+    """Bytes of one tensor that one rank sends in one all-gather."""
+
+    tensor: int
+    in_part: slice
+    in_whole: slice
+    in_row: slice
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _rows(sources: Sequence[ShardedTensor], rank: int, width: int) -> Iterator[list[_Piece]]:
+    """What a rank sends in each all-gather."""
+    row: list[_Piece] = []
+    used = 0
+    for index, source in enumerate(sources):
+        span = source.span(rank)
+        first, stop = span.start * source.dtype.itemsize, span.stop * source.dtype.itemsize
+        start = first
+        while start < stop:
+            end = min(stop, start + width - used)
+            row.append(
+                _Piece(index, slice(start - first, end - first), slice(start, end), slice(used, used + end - start))
+            )
+            start, used = end, used + end - start
+            if used == width:
+                yield row
+                row, used = [], 0
+    yield row
+    yield from itertools.repeat([])
+
+
+class Gather:
+    """The gather of the tensors of one process group. Its buffers take what the largest does in 16 bits."""
+
+    def __init__(
+        self, group: dist.ProcessGroup, sources: Sequence[ShardedTensor], timeout: float, private: bool
+    ) -> None:
+        largest = 2 * max(source.shape.numel() for source in sources)
+        widest = max(min(max(largest, _SMALLEST_MESSAGE), _LARGEST_MESSAGE) // (group.size() + 1), 1)
+        longest = max(sum(len(s.span(rank)) * s.dtype.itemsize for s in sources) for rank in range(group.size()))
+        count = -(-longest // widest)
+        self._sources, self._width = sources, -(-longest // max(count, 1))
+        self.series = Series(group, self._width, count, timeout, private)
+
+    def run(self, wholes: Iterator[torch.Tensor | None], advance: Callable[[int], object]) -> None:
+        """Needs every rank of the group. Takes one tensor to fill for each source, or None, as late as possible."""
+        rows, group = self.series.rows, self.series.group
+        plans = [_rows(self._sources, rank, self._width) for rank in range(group.size())]
+        own_part = functools.lru_cache(1)(lambda index: _bytes_of(self._sources[index].own_elements()))
+        taken: list[torch.Tensor | None] = []
+
+        def received(pieces: Sequence[list[_Piece]]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+            for row, sent in zip(rows, pieces, strict=True):
+                for piece in sent:
+                    while len(taken) <= piece.tensor:
+                        taken.append(None if (whole := next(wholes)) is None else _bytes_of(whole))
+                    if (target := taken[piece.tensor]) is not None:
+                        yield target[piece.in_whole], row[piece.in_row]
+
+        for pieces in itertools.islice(zip(*plans, strict=False), self.series.count):
+            for piece in pieces[group.rank()]:
+                rows[group.rank(), piece.in_row] = own_part(piece.tensor)[piece.in_part]
+            self.series.all_gather()
+            advance(sum(target.nbytes for target in transfer.copy(received(pieces))))

@@ -1,0 +1,79 @@
+"""The optimizer's fp32 master weights, parameter by parameter."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._compat import accelerator, anatomy, nvme, optimizers, partitions
+from . import location, zero3
+from .sharded import ShardedTensor
+
+_ELEMENTS_AT_ONCE = 2**20
+
+
+def of(engine: Any) -> dict[nn.Parameter, ShardedTensor]:
+    """The master copy of each 16-bit parameter that the engine trains."""
+    wrapper = anatomy.wrapper_of(engine)
+    divide = partial(_in_row_of_shards, wrapper) if optimizers.has_zero3_layout(wrapper) else _in_flat_buffer
+    pairs = (pair for part in optimizers.master_parts(wrapper) for pair in divide(part))
+    return {param: master for param, master in pairs if param.element_size() == 2}
+
+
+def _in_flat_buffer(part: optimizers.Part) -> Iterator[tuple[nn.Parameter, ShardedTensor]]:
+    if any(map(partitions.is_partitioned, part.params)):  # A later ZeRO-3 engine has taken them over.
+        return
+    flat = part.flat.data.view(-1)  # Unlike the part itself, its `data` does not keep the gradient buffer alive.
+    offsets = part.offsets or accumulate((param.numel() for param in part.params), initial=0)
+    for param, offset in zip(part.params, offsets, strict=False):
+        start = offset - (part.group.rank() if part.group else 0) * len(flat)
+        values = flat[max(start, 0) : max(start + param.numel(), 0)]
+        yield param, ShardedTensor(values.detach, len(flat), offset, param.shape, flat.dtype, flat.device, part.group)
+
+
+def _in_row_of_shards(wrapper: dict[str, Any], part: optimizers.Part) -> Iterator[tuple[nn.Parameter, ShardedTensor]]:
+    if not all(map(partitions.is_partitioned, part.params)):  # They have been made whole since.
+        return
+    flat, start, is_swapped = part.flat, 0, optimizers.is_swapped(wrapper)
+    read: Callable[[], torch.Tensor]
+    for param in part.params:
+        shard = zero3.shard_of(param)
+        if flat.numel():
+            values = flat.data[start : start + shard.part_numel]
+            read = values.clone if is_swapped else values.detach  # A swap buffer will be used again, or freed.
+        else:
+            read = partial(nvme.read_file, nvme.master_file(wrapper, flat), flat.dtype, start, shard.part_numel)
+        yield param, replace(shard, read=read, dtype=flat.dtype, device=None if is_swapped else flat.device)
+        start += shard.part_numel
+
+
+def owned(master: ShardedTensor) -> ShardedTensor:
+    """The same weights, in memory that outlives the optimizer."""
+    values = master.read()
+    values = values.clone() if accelerator.is_natively_pinned(values) else values
+    return replace(master, read=values.detach, device=values.device)
+
+
+def take_edits(params: Iterable[nn.Parameter]) -> None:
+    """Where a master weight does not round to the model's weight, take the model's.
+
+    DeepSpeed copies masters to the model, never back. So an edit since the last step, or a later engine's
+    training, exists only in 16 bits, and handing back the master would undo it.
+    """
+    for param in params:
+        if (master := location.master_of(param)) is None:
+            continue
+        if partitions.is_partitioned(param):
+            current = zero3.shard_of(param).own_elements()
+        else:
+            current = master.own_part_of(param.data)
+        pairs = zip(master.own_elements().split(_ELEMENTS_AT_ONCE), current.split(_ELEMENTS_AT_ONCE), strict=True)
+        for precise, rounded in pairs:
+            rounded = rounded.to(precise.device)
+            changed = precise.to(rounded.dtype) != rounded
+            if changed.any():
+                precise[changed] = rounded[changed].to(precise.dtype)

@@ -1,0 +1,84 @@
+"""ZeRO-3 parameters: describing their shards, writing gathered copies back, and changing the shards."""
+
+import functools
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+
+from .._compat import accelerator, anatomy, distributed, nvme, partitions
+from ..memory import transfer
+from .sharded import ShardedTensor
+
+
+def shard_of(param: Any) -> ShardedTensor:
+    stored, (part_numel, shape) = partitions.shard(param), partitions.extent(param)
+    dtype, device = (stored.dtype, stored.device) if partitions.is_in_memory(param) else (param.dtype, None)
+    read = functools.partial(partitions.read_shard, param)
+    return ShardedTensor(read, part_numel, 0, shape, dtype, device, partitions.group_of(param))
+
+
+def gathers_exactly(param: Any) -> bool:
+    """Whether a copy that DeepSpeed gathered by itself is as good as the shards, and so safe to write back."""
+    doubts = (partitions.is_gathered_inexactly, partitions.is_transposed, partitions.may_still_be_arriving)
+    return not any(doubt(param) for doubt in doubts)
+
+
+def repartition(param: Any, *, write: bool) -> None:
+    """Release a parameter's gathered copy. In write mode this rank's shard is first updated from it."""
+    partitions.forget_users(param)
+    if partitions.is_gathered(param):
+        write = write and partitions.has_its_shape(param)
+        if write and nvme.is_on_disk(param):  # DeepSpeed would write to a buffer that the shard may no longer have.
+            partitions.set_shard(param, nvme.read_shard(param))
+        is_simple = (
+            partitions.is_in_memory(param)
+            and partitions.secondary_shard(param) is None
+            and not partitions.is_transposed(param)
+        )
+        # DeepSpeed's way is several times as slow, and asks the process group, which may be gone, for its rank.
+        if not is_simple and distributed.is_alive(partitions.group_of(param)):
+            param.partition(has_been_updated=write)
+        elif write and partitions.is_in_memory(param):
+            stored = shard_of(param)
+            stored.own_elements().copy_(stored.own_part_of(param.data))
+        if param.is_cuda:  # It was gathered on another stream.
+            param.data.record_stream(torch.cuda.current_stream())
+    partitions.drop_gathered_copy(param)
+
+
+def replace_shard(param: Any, values: torch.Tensor) -> None:
+    """Give a resting parameter a new shard in memory, perhaps of another dtype."""
+    partitions.set_shard(param, values)
+    param.data = param.data.new_empty(0, dtype=values.dtype)
+
+
+def adapt_shards(params: Sequence[Any], packed: Container[Any], config: Any) -> None:
+    """Give resting shards the dtype and device that an engine with this configuration takes for granted."""
+    offload = config.zero_config.offload_param
+    offloaded = offload is not None and offload.device != "none"
+    dtype = anatomy.training_dtype(config)
+    floating = [
+        param
+        for param in params
+        if param.is_floating_point() and not partitions.is_quantized(param) and param not in packed
+    ]
+    # In a mix that includes the training dtype, the others were kept in fp32 on purpose.
+    if dtype is not None and all(param.dtype != dtype for param in floating):
+        for param in floating:
+            replace_shard(param, partitions.read_shard(param).to(dtype))
+    for param in params:
+        if nvme.is_on_disk(param) and not (offloaded and offload.device == "nvme"):
+            replace_shard(param, partitions.read_shard(param))
+    if not offloaded:
+        device = accelerator.device()
+        transfer.move([each for each in map(partitions.shard, params) if each.device != device], device)
+
+
+def matches_its_shard(param: Any) -> bool:
+    """Whether neither a gathered parameter nor this rank's shard of it has changed since the gather."""
+    if not partitions.is_in_memory(param) or partitions.is_transposed(param) or not partitions.has_its_shape(param):
+        return False
+    stored = shard_of(param)
+    gathered = stored.own_part_of(param.data)
+    return torch.equal(gathered, stored.own_elements().to(gathered))

@@ -1,0 +1,66 @@
+"""Reports print as tables, and the JSON of every released format still opens."""
+
+import json
+from pathlib import Path
+
+import pydantic
+import pytest
+
+import deepspeed_clean
+from deepspeed_clean import HoldersReport, MemoryReport, SegmentsReport, TeardownReport, WatchReport
+from deepspeed_clean.reports import CheckReport
+
+from rig import measure
+from rig.setups import over
+from rig.training import Setup
+
+SAVED = Path(__file__).parents[1] / "saved"
+KINDS = {
+    "teardown": TeardownReport,
+    "check": CheckReport,
+    "memory": MemoryReport,
+    "holders": HoldersReport,
+    "segments": SegmentsReport,
+    "watch": WatchReport,
+}
+
+
+@pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.name)
+def test_a_saved_report_opens_whole(path):
+    report = KINDS[path.name.partition("-")[0]].model_validate_json(path.read_text())
+    assert json.loads(report.model_dump_json()) == json.loads(path.read_text())
+
+
+def test_a_report_of_an_unknown_format_is_refused():
+    saved = json.loads((SAVED / "teardown-1.json").read_text())
+    with pytest.raises(pydantic.ValidationError, match="format_version"):
+        TeardownReport.model_validate(saved | {"format_version": 99})
+
+
+def test_the_teardown_table():
+    assert str(TeardownReport.model_validate_json((SAVED / "teardown-1.json").read_text())).splitlines() == [
+        "Released ZeRO-2 engine on rank 0 in 0.02 s: freed 3.0 GiB, kept 516.0 MiB of weights (device)",
+        "            before      after",
+        "allocated  3.5 GiB  518.0 MiB",
+        "reserved   5.0 GiB  522.0 MiB",
+        "rss        2.0 GiB    2.0 GiB",
+        "still referenced: a gradient, 2.0 MiB (device), held by train.LAST; its segment strands 18.0 MiB",
+        "failed: stop the engine",
+        "note: A note.",
+    ]
+
+
+@over(Setup(0), Setup(2), Setup(3))
+def test_a_real_report_agrees_with_the_allocators(ranks, setup):
+    deepspeed_clean.release(setup.trained().engine)
+    run = setup.trained(width=1000)
+    before = measure.settled()
+
+    report = deepspeed_clean.release(run.engine)
+
+    assert report.freed_bytes == pytest.approx(before - measure.live(), rel=0.05)
+    assert report.weights_bytes == measure.size_of([*run.model.parameters(), *run.model.buffers()])
+    assert report.survivors == ()
+    assert TeardownReport.model_validate_json(report.model_dump_json()) == report
+    with pytest.raises(pydantic.ValidationError, match="frozen"):
+        report.seconds = 0

@@ -1,1 +1,0 @@
-"""What the tests share. No measure in here comes from deepspeed_clean."""

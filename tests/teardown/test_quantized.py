@@ -1,0 +1,149 @@
+"""Quantized layers come through a teardown bit for bit, with their scales, or go with all of their memory."""
+
+import gc
+import weakref
+
+import deepspeed
+import pytest
+import torch
+from torch import nn
+
+import deepspeed_clean
+
+from rig.setups import one_and_two_ranks, zero2_and_zero3
+from rig.training import Setup, device, step, weights
+
+WIDTH = 128
+
+
+def four_bit(storage):
+    bnb = pytest.importorskip("bitsandbytes")
+    options = {"quant_type": "nf4", "quant_storage": storage, "compute_dtype": torch.bfloat16}
+    return bnb.nn.Linear4bit(WIDTH, WIDTH, bias=False, **options).to(device())
+
+
+def eight_bit():
+    bnb = pytest.importorskip("bitsandbytes")
+    return bnb.nn.Linear8bitLt(WIDTH, WIDTH, bias=False, has_fp16_weights=False).to(device())
+
+
+def torchao():
+    ao = pytest.importorskip("torchao.quantization")
+    layer = nn.Linear(WIDTH, WIDTH, bias=False, dtype=torch.bfloat16, device=device())
+    ao.quantize_(layer, ao.Int8WeightOnlyConfig())
+    return layer
+
+
+LAYERS = {
+    "4-bit in bf16": lambda: four_bit(torch.bfloat16),
+    "4-bit in uint8": lambda: four_bit(torch.uint8),
+    "8-bit": eight_bit,
+    "torchao": torchao,
+}
+CASES = [(kind, stage) for kind in LAYERS for stage in (2, 3) if (kind, stage) != ("torchao", 3)]
+each_case = pytest.mark.parametrize(("kind", "stage"), CASES)
+
+
+class Adapted(nn.Module):
+    """A frozen quantized base with a low-rank adapter."""
+
+    def __init__(self, kind):
+        super().__init__()
+        torch.manual_seed(0)
+        self.down, self.up = nn.Linear(WIDTH, 8), nn.Linear(8, WIDTH)  # DeepSpeed takes the first one's dtype.
+        self.base = LAYERS[kind]().requires_grad_(False)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+def inputs(on=None):
+    return torch.linspace(-1, 1, 2 * WIDTH).view(2, WIDTH).to(on or device(), torch.bfloat16)
+
+
+def train(model, setup):
+    # DeepSpeed cannot move or broadcast a torchao tensor, so that layer joins the model afterwards.
+    late = {name: layer for name, layer in model.named_children() if hasattr(getattr(layer, "weight", None), "qdata")}
+    model._modules.update(dict.fromkeys(late))
+    engine = deepspeed.initialize(model=model, config=setup.config())[0]
+    model._modules.update(late)
+    engine.backward(engine(inputs()).float().square().mean())
+    step(engine)
+    return engine
+
+
+def raw(tensor):
+    return getattr(tensor, "qdata", tensor).detach().cpu().contiguous().view(torch.uint8)
+
+
+def side_tensors(layer):
+    states = [getattr(layer.weight, "quant_state", None), getattr(layer, "state", None)]
+    return [value for state in states if state for value in vars(state).values() if torch.is_tensor(value)]
+
+
+@one_and_two_ranks
+@each_case
+def test_the_base_keeps_its_bytes_in_every_mode(ranks, kind, stage):
+    deepspeed_clean.patch()
+    for modes, master in ((["cpu"], True), (["sharded", "device"], True), (["cpu"], False), (["device"], False)):
+        model = Adapted(kind)
+        packed, output = raw(model.base.weight).clone(), model.base(inputs())
+        engine = train(model, Setup(stage))
+
+        for mode in modes:
+            report = deepspeed_clean.release(model, weights=mode, master=master)
+
+        assert repr(engine) == "<destroyed DeepSpeedEngine>" and not report.survivors
+        assert torch.equal(raw(model.base.weight), packed)
+        assert model.up.weight.dtype == (torch.float32 if master else torch.bfloat16)
+        places = {tensor.device for tensor in (model.base.weight, model.up.weight, *side_tensors(model.base))}
+        assert places == {torch.device("cpu") if mode == "cpu" else device()}
+        assert torch.equal(model.base.to(device())(inputs()), output)
+
+
+@each_case
+def test_discarding_frees_the_base_and_its_scales(ranks, kind, stage):
+    model = Adapted(kind)
+    engine = train(model, Setup(stage))
+    with deepspeed.zero.GatheredParameters([model.base.weight]):
+        tensors = [getattr(model.base.weight, "qdata", model.base.weight), *side_tensors(model.base)]
+        storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors if tensor.numel() > 1]
+    del tensors
+    gc.disable()
+
+    report = deepspeed_clean.release(engine, weights="discard")
+
+    assert [storage() is None for storage in storages] == [True] * len(storages)
+    assert (report.survivors, report.weights_bytes) == ((), 0)
+
+
+def test_an_engine_of_another_precision_does_not_cast_packed_shards(ranks):
+    deepspeed_clean.patch()
+    model = Adapted("4-bit in bf16")
+    packed = raw(model.base.weight).clone()
+    train(model, Setup(3)).destroy(full=True, weights="sharded")
+
+    deepspeed.initialize(model=model, config=Setup(3, "fp16").config())[0].destroy(full=True)
+
+    assert torch.equal(raw(model.base.weight), packed)
+
+
+@one_and_two_ranks
+@zero2_and_zero3
+def test_qlora(ranks, stage):
+    import peft
+
+    base = nn.Sequential(four_bit(torch.bfloat16), nn.Tanh(), four_bit(torch.bfloat16))
+    base.is_loaded_in_4bit = True
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["0", "2"], init_lora_weights=False))
+    engine = train(model, Setup(stage))
+    trained = weights(model)
+    with torch.no_grad():
+        output = engine(inputs())
+
+    deepspeed_clean.release(engine, master=True, weights="device")
+
+    for name, param in model.named_parameters():
+        assert param.dtype == (torch.float32 if "lora" in name else torch.bfloat16)
+        assert torch.equal(raw(param.data.bfloat16()), raw(trained[name])), name
+    assert torch.allclose(model(inputs()).float(), output.float(), atol=0.05)

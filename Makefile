@@ -1,46 +1,81 @@
 # Each target makes the environment that it needs, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/pip install -q --no-compile
+PYTEST := $(BIN)/pytest -q $(PYTEST_OPTIONS)
+
+# Python compiles only the modules that are imported, once. DeepSpeed's operators belong to this environment's paths.
+unexport PYTHONDONTWRITEBYTECODE
+export TORCH_EXTENSIONS_DIR ?= $(CURDIR)/.venv/operators
 
 OLDER_RELEASES ?= 0.15.4 0.16.9 0.18.9
-CORE_TESTS := tests/test_memory.py tests/test_plain_model.py tests/test_gathered.py tests/test_no_destroy.py \
-	tests/test_process_groups.py::test_mics_replicas_decide_together \
-	-k "not (native or fp16 or client or hundred)"
-NCCL_TESTS := $(patsubst %,tests/test_%.py,process_groups interrupted_gather fault_sequences failed_teardown \
-	out_of_step ranks store parallelism modes master gathered fitting quantized ownership by_hand)
+CORE_TESTS := $(patsubst %,tests/teardown/test_%.py,memory plain_model gathered) tests/fixes/test_no_destroy.py \
+	tests/ranks/test_process_groups.py::test_mics_replicas_decide_together
+QUICK_TESTS := $(CORE_TESTS) $(patsubst %,tests/teardown/test_%.py,modes refusals ownership several_engines capacity) \
+	tests/weights/test_live_engine.py tests/weights/test_master.py tests/fixes/test_patch.py tests/engines \
+	tests/reports/test_reports.py tests/memory/test_available.py tests/ranks/test_logging.py tests/test_scope.py
+NCCL_TESTS := tests/weights $(patsubst %,tests/ranks/test_%.py,process_groups out_of_step agreement store) \
+	$(patsubst %,tests/teardown/test_%.py,fault_sequences failed_teardown parallelism modes gathered capacity \
+	quantized ownership by_hand)
+BENCHMARKS ?= compare "against 81074a1" scaling store frameworks growth overhead detection holders
 
-.PHONY: demo test test-nccl test-releases lint
+.PHONY: demo test test-quick test-unfrozen test-releases test-nccl coverage lint bench operators releases
 
 demo: .venv/runtime
 	$(BIN)/deepspeed-clean check
 
-test: .venv/dev
-	$(BIN)/pytest -q -n auto
+test: .venv/dev operators
+	$(PYTEST) -n auto --dist worksteal
+
+test-quick: .venv/dev
+	$(PYTEST) -n auto --one-case $(QUICK_TESTS) -k "not (native or hundred or peak or loop)"
+
+# These two run in one process at a low priority, so that beside `make test` they take only the time that it leaves.
+test-unfrozen: .venv/dev
+	GC_FREEZE=0 nice $(PYTEST) --one-case $(CORE_TESTS) -k "not (native or hundred)"
+
+test-releases: releases
+	for release in $(OLDER_RELEASES); do \
+		echo "DeepSpeed $$release"; \
+		PYTHONPATH=$(CURDIR)/.releases/$$release nice $(PYTEST) $(CORE_TESTS) \
+			-k "not (native or fp16 or client or hundred or peak)" || exit; \
+	done
 
 # For a machine with a GPU, in its own environment: the one in .venv has the pinned CPU build of PyTorch.
 test-nccl:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'This target needs a GPU.'"
 	$(PYTHON) -m pytest -q -n 6 -m several_ranks $(NCCL_TESTS) $(PYTEST_OPTIONS)
 
-test-releases: .venv/dev $(OLDER_RELEASES:%=.releases/%/deepspeed)
-	for release in $(OLDER_RELEASES); do \
-		echo "DeepSpeed $$release"; \
-		PYTHONPATH=$(CURDIR)/.releases/$$release $(BIN)/pytest -q -n auto $(CORE_TESTS) || exit; \
-	done
+# Tracing allocates memory and holds frames, so a few tests of leaks and of holders fail here.
+coverage: .venv/dev operators
+	rm -rf build/coverage
+	-$(BIN)/coverage run -m pytest -q -n auto --dist worksteal $(PYTEST_OPTIONS)
+	$(BIN)/coverage combine -q
+	$(BIN)/coverage report
 
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+bench: .venv/dev
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m benchmarks.tables
+
+operators: .venv/dev
+	$(BIN)/python -m rig.operators
+
+releases: .venv/dev $(OLDER_RELEASES:%=.releases/%/deepspeed)
 
 .venv/runtime: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements.txt -e .
+	$(PIP) -r requirements.txt -e .
 	touch $@
 
 .venv/dev: .venv/runtime requirements-dev.txt
-	$(BIN)/pip install -q -r requirements-dev.txt
+	$(PIP) -r requirements-dev.txt
 	touch $@
 
 .releases/%/deepspeed: | .venv/dev
-	$(BIN)/pip install -q --no-deps --target .releases/$* deepspeed==$*
+	$(PIP) --no-deps --target .releases/$* deepspeed==$*

@@ -13,7 +13,7 @@ BIG_BATCH = 2048  # A single one of its activations is over the limit.
 
 def warm_up(setup, master=False):
     """Load what loads on first use, and return the memory in use after that."""
-    run = setup.trained(steps=max(2, setup.extra.get("gradient_accumulation_steps", 0) + 2), **LARGE)
+    run = setup.trained(steps=max(2, setup.extra.get("gradient_accumulation_steps", 0) + 2), **LARGE | {"depth": 1})
     if torch.cuda.is_available() and setup.optimizer != "none":  # Other sizes load other kernels into the heap.
         run.engine.backward(run.engine(batch(size=BIG_BATCH)))
     deepspeed_clean.release(run.engine, master=master)

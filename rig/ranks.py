@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import sys
 import sysconfig
 import tempfile
@@ -37,17 +38,22 @@ _DEEPSPEED = [
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.superoffload.superoffload_stage3",
     "deepspeed.runtime.zero.muon.muon_optimizer",
-    "deepspeed_clean.fixes",
     "deepspeed_clean.releasing",
+    "deepspeed_clean.scoping",
     "deepspeed_clean.watching",
-    "hypothesis",
-    "lightning",
 ]
-_HUGGING_FACE = ["peft", "transformers.models.llama.modeling_llama", "transformers.trainer"]
+_IF_IN_USE = {"hypothesis": [], "lightning": []}
 # The CUDA driver does not survive a fork. Importing PEFT starts it, and so may DeepSpeed before 0.20.
-_IS_FORK_SAFE = Version(importlib.metadata.version("deepspeed")) >= Version("0.20")
-_PRELOADED = _DEEPSPEED * _IS_FORK_SAFE if HAS_GPU else [*_DEEPSPEED, *_HUGGING_FACE]
-_context.set_forkserver_preload(["pytest", "torch", "torch._inductor.compile_fx", *_PRELOADED])
+if not HAS_GPU:
+    _IF_IN_USE["transformers"] = ["peft", "transformers.models.llama.modeling_llama", "transformers.trainer"]
+    _IF_IN_USE["trl"] = ["trl.trainer.dpo_trainer"]
+_IS_FORK_SAFE = not HAS_GPU or Version(importlib.metadata.version("deepspeed")) >= Version("0.20")
+
+
+def _preloaded():
+    """A framework takes seconds to import, so the server has only those that this process has needed."""
+    frameworks = [name for top, more in _IF_IN_USE.items() if top in sys.modules for name in (top, *more)]
+    return ["pytest", "torch", "torch._inductor.compile_fx", *[*_DEEPSPEED, *frameworks] * _IS_FORK_SAFE]
 
 
 def run(function, *args, ranks=1, joining=None, **kwargs):
@@ -55,6 +61,7 @@ def run(function, *args, ranks=1, joining=None, **kwargs):
 
     `joining` is called in place of `join`.
     """
+    multiprocessing.set_forkserver_preload(_preloaded())
     with tempfile.TemporaryDirectory() as folder:
         pipes = [_context.Pipe(duplex=False) for _ in range(ranks)]
         processes = [
@@ -100,6 +107,7 @@ def _main(joining, rank, world, folder, sender, function, args, kwargs):
     os.dup2(log, 1)
     os.dup2(log, 2)
     tempfile.tempdir = folder  # What the function leaves there goes with it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     faulthandler.enable()
     faulthandler.dump_traceback_later(SECONDS - 5)
     try:
@@ -109,6 +117,8 @@ def _main(joining, rank, world, folder, sender, function, args, kwargs):
         result = "skipped", str(skip)
     except BaseException as error:  # noqa: BLE001 - the parent reports it
         result = "failed", _describe(error)
+    if "coverage" in sys.modules and (measuring := sys.modules["coverage"].Coverage.current()):
+        measuring.save()  # A rank is killed, and runs no exit handler.
     sys.stdout.flush()
     sender.send(result)
     time.sleep(SECONDS)  # The other ranks may still need this one; the parent ends it.
@@ -134,7 +144,9 @@ def join(rank, world, folder, backend=BACKEND, store=None):
     # This optional all-reduce takes a minute to compile, and leaves a large file in /dev/shm for each rank.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     deepspeed.init_distributed(backend if backend in ("gloo", "nccl") else BACKEND)
-    gc.freeze()  # Collections, of which DeepSpeed runs many, then skip the imported modules.
+    torch.set_printoptions(threshold=8, edgeitems=1)  # ZeRO-3 formats whole parameters for messages that it drops.
+    if os.environ.get("GC_FREEZE") != "0":
+        gc.freeze()  # Collections, of which DeepSpeed runs many, then skip the imported modules.
 
 
 def share_the_gpu(rank):

@@ -25,11 +25,19 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--one-case", action="store_true", help="run only the last case of each parametrized test")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
         count = getattr(getattr(item, "callspec", None), "params", {}).get("ranks", 1)
         if count > 1:
             item.add_marker("several_ranks")
+    yield  # -k and -m choose first.
+    if config.getoption("one_case"):
+        items[:] = {item.nodeid.partition("[")[0]: item for item in items}.values()
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,4 @@
-"""The code in the frameworks' pages is taken from examples that the tests run, and the links lead somewhere."""
+"""The code in the docs runs, their tables are the saved results, and their links lead somewhere."""
 
 import json
 import re
@@ -6,7 +6,18 @@ from pathlib import Path
 
 import pytest
 
+import deepspeed_clean
+
+from benchmarks import tables
+from rig.training import Setup
+
 ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+QUOTING = sorted(ROOT.glob("docs/frameworks/[a-z]*.md"))  # Their code is taken from examples that the tests run.
+
+
+def snippets(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def links(page):
@@ -24,13 +35,44 @@ def unindented(text):
     return "\n".join(line.strip() for line in text.splitlines())
 
 
-@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/frameworks/[a-z]*.md")), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", QUOTING, ids=lambda page: page.stem)
 def test_a_frameworks_page_quotes_its_example(page):
     (example,) = [target for target in links(page) if target.parent.name == "examples"]
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+    for block in snippets(page):
         assert unindented(block) in unindented(source_of(example))
 
 
-def test_every_link_leads_to_a_file():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
-    assert [str(target) for page in pages for target in links(page) if not target.exists()] == []
+@pytest.mark.parametrize(
+    "snippet",
+    [
+        pytest.param(snippet, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, snippet in enumerate(snippets(page))
+        if page not in QUOTING
+    ],
+)
+def test_a_snippet_runs_and_ends_or_watches_its_engine(ranks, snippet):
+    """One that imports DeepSpeed must be a whole script. The others get what their page takes for granted."""
+    variables = {}
+    if "import deepspeed\n" not in snippet:
+        run = Setup(2).trained() if "train(" not in snippet else None
+        variables = {"deepspeed_clean": deepspeed_clean, "model": run.model if run else Setup(2).model()}
+        variables["engine"] = run and run.engine
+        variables["train"] = lambda model, _: variables.update(engine=Setup(2).trained(model).engine)
+    exec(snippet, variables)
+    assert "destroyed" in repr(variables["engine"]) or variables["watch"].report().verdict == "steady"
+
+
+def test_the_benchmarks_tables_are_the_saved_results():
+    page = tables.PAGE.read_text()
+    assert tables.filled(page) == page, "run python -m benchmarks.tables"
+    assert {path.stem for path in tables.RESULTS.glob("*.json")} == set(re.findall(r"<!-- (\S+) -->", page)) - {"end"}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!\w+://)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}, page

@@ -13,6 +13,7 @@ import pytest
 
 TESTS = Path(__file__).parent
 SERIES = sorted(TESTS.parent.glob("patches/*.patch"))
+SYMPTOMS = ["x"] * 7
 
 pytestmark = pytest.mark.skipif(importlib.metadata.version("deepspeed") != "0.20.3", reason="the series is for 0.20.3")
 
@@ -28,8 +29,8 @@ def patched_copy(folder, count):
 
 
 def outcomes(folder, *arguments, cwd=None):
-    """By file name, the outcomes of its tests with that copy of DeepSpeed."""
-    paths = os.pathsep.join(map(str, (folder, folder / "tests", TESTS)))
+    """By file name, the outcomes of its tests with that copy of DeepSpeed; and the last line of each error."""
+    paths = os.pathsep.join(map(str, (folder, folder / "tests", TESTS.parent)))
     variables = os.environ | {"PYTHONPATH": paths, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [sys.executable, "-m", "pytest", "-q", "-rA", "--tb=short", "--show-capture=no", *arguments]
     output = subprocess.run(command, cwd=cwd or folder, env=variables, capture_output=True, text=True).stdout
@@ -37,7 +38,7 @@ def outcomes(folder, *arguments, cwd=None):
     found = {}
     for outcome, path in re.findall(r"^(PASSED|FAILED|ERROR) ([^\s:]+)", output, re.MULTILINE):
         found.setdefault(Path(path).name, set()).add(outcome)
-    return found
+    return found, re.findall(r"^(.*)\nlocals: ", output.partition("short test summary")[0], re.MULTILINE)
 
 
 def regression_test(patch):
@@ -52,16 +53,19 @@ def test_each_regression_test_fails_before_its_patch_and_passes_after(tmp_path, 
     expected |= {regression_test(patch): {"FAILED"} for patch in SERIES[count : count + 1]}
     if count == len(SERIES):
         expected = {path: {"PASSED"} for path in (*map(regression_test, SERIES), "tests/main_teardown.py")}
-    assert outcomes(tmp_path, *expected) == {Path(path).name: outcome for path, outcome in expected.items()}
+    found, errors = outcomes(tmp_path, *expected)
+    assert found == {Path(path).name: outcome for path, outcome in expected.items()}
+    if count < len(SERIES):
+        assert errors and all(re.search(SYMPTOMS[count], error) for error in errors), errors
 
 
 def test_patch_does_no_harm_on_top_of_the_series(tmp_path):
     patched_copy(tmp_path, len(SERIES))
-    files = ["test_memory.py", "test_no_destroy.py", "test_gathered.py"]
+    files = ["teardown/test_memory.py", "fixes/test_no_destroy.py", "teardown/test_gathered.py"]
     # Left out are the controls that expect stock DeepSpeed to leak, and most of the configurations.
     chosen = "(only_the_weights and bf16-configured-2) or reach_every_rank or in_flight or user_kept or dropped_engine"
-    found = outcomes(tmp_path, *(f"tests/{name}" for name in files), "-k", chosen, cwd=TESTS.parent)
-    assert found == {name: {"PASSED"} for name in files}
+    found, _ = outcomes(tmp_path, *(f"tests/{name}" for name in files), "-k", chosen, cwd=TESTS.parent)
+    assert found == {Path(name).name: {"PASSED"} for name in files}
 
 
 @pytest.mark.parametrize("patch", SERIES, ids=lambda patch: patch.name[:4])

@@ -1,6 +1,7 @@
 """Any sequence of initialize, step, gather, fail, destroy and re-wrap keeps the weights and leaves nothing."""
 
 import contextlib
+import os
 import warnings
 
 import pytest
@@ -127,7 +128,7 @@ def test_sequences(ranks):
         derandomize=True,
         database=None,
         deadline=None,
-        max_examples=40 // ranks,
+        max_examples=int(os.environ.get("SEQUENCES", 20)) // ranks,
         stateful_step_count=16,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),

@@ -103,6 +103,7 @@ def discard(target: Target, plan: Plan, holders: Holders, ceiling: int) -> None:
 
     for layer in target.quantized_layers:
         if layer not in holders.shared_layers:
+            quantized.leave_scales_with(layer, kept)
             quantized.forget_side_tensors(layer)
     target.leave(holders.shared_layers)
     replaced: list[torch.Tensor] = [

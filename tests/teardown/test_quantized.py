@@ -117,6 +117,18 @@ def test_discarding_frees_the_base_and_its_scales(ranks, kind, stage):
     assert (report.survivors, report.weights_bytes) == ((), 0)
 
 
+@zero2_and_zero3
+def test_an_8_bit_weight_that_the_caller_holds_keeps_its_scales(ranks, stage):
+    model = Adapted("8-bit")
+    held, output = model.base.weight, model.base(inputs())
+
+    deepspeed_clean.release(train(model, Setup(stage)), weights="discard")
+
+    other = eight_bit()
+    other.weight = held
+    assert torch.equal(other(inputs()), output)
+
+
 def test_an_engine_of_another_precision_does_not_cast_packed_shards(ranks):
     deepspeed_clean.patch()
     model = Adapted("4-bit in bf16")

@@ -1,6 +1,6 @@
 """Quantized layers. Their dtype does not say what their bytes mean, and they keep tensors outside their slots."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -57,6 +57,14 @@ def follow_weight(layer: nn.Module) -> None:
         assert weight is not None
         is_weight = name == _INT8_COPY and (state[name].dtype, state[name].shape) == (weight.dtype, weight.shape)
         state[name] = weight.data if is_weight else state[name].to(weight.device)
+
+
+def leave_scales_with(layer: nn.Module, kept: Container[torch.Tensor]) -> None:
+    """An 8-bit layer takes the scales off its weight when it first runs. A weight that outlives it needs them."""
+    state = getattr(vars(layer).get("state"), "__dict__", {})
+    for param in pytorch.parameters_of([layer]) if state.get("SCB") is not None else ():
+        if param in kept and _INT8_COPY in vars(param):
+            vars(param).update({name: state[name] for name in (_INT8_COPY, "SCB")})
 
 
 def forget_side_tensors(holder: Any) -> None:

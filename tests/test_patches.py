@@ -13,7 +13,16 @@ import pytest
 
 TESTS = Path(__file__).parent
 SERIES = sorted(TESTS.parent.glob("patches/*.patch"))
-SYMPTOMS = ["x"] * 7
+# How each patch's regression test fails without it.
+SYMPTOMS = [
+    "assert len(FWD_MODULE_STACK) == depth",
+    "assert optimizer() is None\n",
+    "assert optimizer() is None and model() is None",
+    "'active_sub_modules': {0}",
+    "assert torch.equal(safe_get_full_fp32_param(model.weight), model.weight.float())",
+    "'NoneType' object has no attribute 'is_allocated'",
+    "unexpected keyword argument 'full'",
+]
 
 pytestmark = pytest.mark.skipif(importlib.metadata.version("deepspeed") != "0.20.3", reason="the series is for 0.20.3")
 
@@ -29,7 +38,7 @@ def patched_copy(folder, count):
 
 
 def outcomes(folder, *arguments, cwd=None):
-    """By file name, the outcomes of its tests with that copy of DeepSpeed; and the last line of each error."""
+    """By file name, the outcomes of tests with that copy of DeepSpeed; and each error from its innermost frame on."""
     paths = os.pathsep.join(map(str, (folder, folder / "tests", TESTS.parent)))
     variables = os.environ | {"PYTHONPATH": paths, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [sys.executable, "-m", "pytest", "-q", "-rA", "--tb=short", "--show-capture=no", *arguments]
@@ -38,7 +47,8 @@ def outcomes(folder, *arguments, cwd=None):
     found = {}
     for outcome, path in re.findall(r"^(PASSED|FAILED|ERROR) ([^\s:]+)", output, re.MULTILINE):
         found.setdefault(Path(path).name, set()).add(outcome)
-    return found, re.findall(r"^(.*)\nlocals: ", output.partition("short test summary")[0], re.MULTILINE)
+    errors = output.partition("short test summary")[0].split("\nlocals: ")[:-1]
+    return found, [error.rpartition('  File "')[2] for error in errors]
 
 
 def regression_test(patch):
@@ -56,7 +66,7 @@ def test_each_regression_test_fails_before_its_patch_and_passes_after(tmp_path, 
     found, errors = outcomes(tmp_path, *expected)
     assert found == {Path(path).name: outcome for path, outcome in expected.items()}
     if count < len(SERIES):
-        assert errors and all(re.search(SYMPTOMS[count], error) for error in errors), errors
+        assert errors and all(SYMPTOMS[count] in error for error in errors), errors
 
 
 def test_patch_does_no_harm_on_top_of_the_series(tmp_path):

@@ -132,7 +132,7 @@ def label(setup):
 
 
 def left(result, *names):
-    return "; ".join(f"{result['left'][-1][name] / measure.MIB:,.0f}" for name in names)
+    return "; ".join(f"{round(result['left'][-1][name] / measure.MIB):,}" for name in names)
 
 
 def save_tables(results):

@@ -29,9 +29,8 @@ def memory_report(
     places = {role: dict.fromkeys(PLACES, 0) for role in ROLES}
     for entry in owners.inventory_of(models, chosen).entries.values():
         places[entry.role][entry.place] += entry.nbytes
-    agreement = RankAgreement(
-        range(hosts.world_size() if merge_ranks else 0), seconds, "memory_report(merge_ranks=True)"
-    )
+    ranks = range(hosts.world_size()) if merge_ranks else ()
+    agreement = RankAgreement(ranks, seconds, "memory_report(merge_ranks=True)")
     return MemoryReport(**agreement.agree("memory_report", [places, dict(readings.take()), len(chosen)], _sum))
 
 

@@ -24,9 +24,7 @@ def _trainer_models(trainer: Any) -> list[ManagedModel]:
     on_host = all(param.device == HOST and not partitions.is_partitioned(param) for param in model.parameters())
     found = [ManagedModel(model, on_host=on_host)]
     if anatomy.is_engine(last):
-        earlier = [
-            each for each, its_model in registry.with_models().items() if each is not last and its_model is model
-        ]
+        earlier = [each for each in registry.find() if each is not last and anatomy.model_of(each) is model]
         for engine in (*earlier, last):
             add_engine(found, engine)
     return found

@@ -1,4 +1,4 @@
-"""Copying between the host and the device. Every transfer of weights goes through `copy`.
+"""Copying between the host and the device. `copy` is the one loop, for moving tensors and for the gather.
 
 A copy from a GPU into new memory spends nine tenths of its time on page faults. `paged_in` takes them ahead of the
 copy, on several threads and on huge pages where the kernel has them.

@@ -67,7 +67,7 @@ def _unused(running: Iterable[Any], cached_too: bool) -> list[_Family]:
     if not _families:
         return []
     idle = without(_families, group_caches.of_engines(running) | (set() if cached_too else group_caches.cached()))
-    return idle and heap.without_garbage(lambda: without(idle, group_caches.of_models()), idle.__ne__)
+    return idle and heap.without_garbage(lambda: without(idle, group_caches.of_models()), lambda free: free != idle)
 
 
 def _decide(messages: Mapping[int, Any]) -> tuple[list[str], list[str]]:

@@ -99,8 +99,8 @@ def shortfall(demands: Iterable[Demand], pick: Callable[[Iterable[int]], int] = 
     sharing: dict[tuple[str, str], list[Demand]] = defaultdict(list)
     for each in demands:
         for side, needed in each["needed"].items():
-            if needed > (available := each["room"][side] + each["freed"][side]):
-                return _describe(needed, f"{'host' if side == 'host' else each['device']} memory", available)
+            if needed > (left := each["room"][side] + each["freed"][side]):
+                return _describe(needed, f"{'host' if side == 'host' else each['device']} memory", left)
         for name in each["limits"]:
             sharing[each["machine"], name].append(each)
     for (_, name), here in sharing.items():
@@ -108,10 +108,10 @@ def shortfall(demands: Iterable[Demand], pick: Callable[[Iterable[int]], int] = 
         needed, freed = sum(each["needed"]["host"] for each in here), sum(each["freed"]["host"] for each in here)
         # A rank outside the agreement is taken to need and free as much. What it frees helps only itself.
         needed += max(needed - freed, 0) * (ranks - len(here)) // len(here)
-        if needed > (available := pick(each["limits"][name][0] for each in here) + freed):
-            return _describe(needed, f"{name} for {ranks} rank(s) on {here[0]['hostname']}", available)
+        if needed > (left := pick(each["limits"][name][0] for each in here) + freed):
+            return _describe(needed, f"{name} for {ranks} rank(s) on {here[0]['hostname']}", left)
     return None
 
 
-def _describe(needed: int, what: str, available: int) -> str:
-    return f"the weights need {format_bytes(needed)} of {what}, and {format_bytes(available)} is available"
+def _describe(needed: int, what: str, left: int) -> str:
+    return f"the weights need {format_bytes(needed)} of {what}, and {format_bytes(left)} is available"

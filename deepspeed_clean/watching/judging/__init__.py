@@ -1,1 +1,1 @@
-"""Judging the comparison: whether memory grows, and why. Nothing here changes the training."""
+"""Judging the evidence: whether memory grows, and why. Nothing here changes the training."""

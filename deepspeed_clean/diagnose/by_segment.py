@@ -1,6 +1,7 @@
 """`segments()`: the CUDA caching allocator's segments, and who owns their blocks."""
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import nn
@@ -95,9 +96,9 @@ def describe_segments(summaries: list[Summary], matches: list[Match], entries: l
     for index, segment, size in sorted(matches, key=lambda match: -match[2]):
         owned[segment].append(Owner(role=entries[index].role, name=entries[index].name, nbytes=size))
 
-    def segment(index: int, each: Summary) -> Segment:
-        fields = each._asdict() | {"private_pool": each.private_pool if any(each.private_pool) else None}
-        fields["pool"] = "large" if each.large else "small"
+    def described(index: int, each: Summary) -> Segment:
+        fields: dict[str, Any] = each._asdict() | {"pool": "large" if each.large else "small"}
+        fields["private_pool"] = each.private_pool if any(each.private_pool) else None
         return Segment(**fields, free=each.size - each.active, owners=tuple(owned[index]))
 
-    return tuple(segment(index, each) for index, each in enumerate(summaries))
+    return tuple(described(index, each) for index, each in enumerate(summaries))

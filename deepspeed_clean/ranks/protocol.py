@@ -25,7 +25,7 @@ from .deadlines import GRACE, poll
 
 State = dict[str, Any]
 
-_INITIAL = json.dumps({"open": None, "done": None, "failed": None})
+_INITIAL = json.dumps({"open": None, "met": None, "failed": None})
 _POLLS_A_SECOND = 4000  # At most, by all ranks together.
 _FEW_RANKS = 32
 
@@ -84,7 +84,7 @@ class Participant:
                 (self._lead if is_leader else self._follow)(round_id)
             finally:
                 state = self._close(round_id)
-            if state["done"] == round_id:
+            if state["met"] == round_id:
                 return round_id, self._take_verdict(round_id, is_leader)
             self.store.delete_key(f"count/{round_id}")
             if self.call and not self._is_over():
@@ -113,11 +113,11 @@ class Participant:
     def _is_open(self, round_id: str, state: State) -> bool:
         if self.call is None:
             return bool(state["open"] == round_id)
-        return state["done"] != round_id and failure_of(self.call, state) is None
+        return state["met"] != round_id and failure_of(self.call, state) is None
 
     def _open(self) -> str:
         round_id, state = uuid.uuid4().hex[:16], read_state(self.store)
-        for earlier in filter(None, (state["open"], state["done"])):  # A killed or slow rank leaves these.
+        for earlier in filter(None, (state["open"], state["met"])):  # A killed or slow rank leaves these.
             self.store.delete_key(f"count/{earlier}")
         _update(self.store, {"open": round_id}, lambda _: True)
         return round_id
@@ -147,7 +147,7 @@ class Participant:
         if all(tag == round_id for tag, _ in posts):
             messages = [json.loads(json.dumps(self.message)), *(message for _, message in posts)]
             self.store.set("verdict", json.dumps(self.decide(dict(zip(self.ranks, messages, strict=True)))))
-            _update(self.store, {"open": None, "done": round_id}, lambda state: self._is_open(round_id, state))
+            _update(self.store, {"open": None, "met": round_id}, lambda state: self._is_open(round_id, state))
 
     def _close(self, round_id: str) -> State:
         """Call the round off, unless it has an outcome."""

@@ -46,7 +46,7 @@ test-nccl:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'This target needs a GPU.'"
 	$(PYTHON) -m pytest -q -n 6 -m several_ranks $(NCCL_TESTS) $(PYTEST_OPTIONS)
 
-# Tracing allocates memory and holds frames, so a few tests of leaks and of holders fail here.
+# Tracing holds on to frames, so a few tests of holders fail here.
 coverage: .venv/dev operators
 	rm -rf build/coverage
 	-$(BIN)/coverage run -m pytest -q -n auto --dist worksteal $(PYTEST_OPTIONS)

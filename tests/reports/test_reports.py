@@ -1,6 +1,7 @@
 """Reports print as tables, and the JSON of every released format still opens."""
 
 import json
+import types
 from pathlib import Path
 
 import pydantic
@@ -29,6 +30,14 @@ KINDS = {
 def test_a_saved_report_opens_whole(path):
     report = KINDS[path.name.partition("-")[0]].model_validate_json(path.read_text())
     assert json.loads(report.model_dump_json()) == json.loads(path.read_text())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_notebook_shows_what_print_shows(kind):
+    report, shown = KINDS[kind].model_validate_json((SAVED / f"{kind}-1.json").read_text()), []
+    report._repr_pretty_(types.SimpleNamespace(text=shown.append), cycle=False)
+    assert shown == [str(report)]
+    assert "\n" in shown[0] and "format_version" not in shown[0]
 
 
 def test_a_report_of_an_unknown_format_is_refused():

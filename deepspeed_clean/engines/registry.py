@@ -45,8 +45,8 @@ def unreleased(engines: Iterable[Any]) -> Iterator[Any]:
 
 def find(state: State | None = None, *, on: nn.Module | None = None) -> list[Any]:
     """The engines that have not been released, or those in one state, or on one model."""
-    found = (engine for engine in unreleased(ENGINES.all()) if _COPY not in vars(engine))
-    return [each for each in found if state in (None, state_of(each)) and (on is None or model_of(each) is on)]
+    found = (each for each in ENGINES.all() if _COPY not in vars(each) and (on is None or model_of(each) is on))
+    return list(unreleased(found)) if state is None else [each for each in found if state_of(each) is state]
 
 
 def with_models() -> dict[Any, nn.Module]:

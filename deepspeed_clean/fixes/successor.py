@@ -41,7 +41,8 @@ def _retire(older: Any, call: Call) -> None:
     for part in parts:
         for handle in anatomy.hook_handles(part):
             handle.remove()
-    pytorch.remove_module_hooks(call.model, lambda hook: modules.refers_to(hook, set(map(id, parts))))
+    part_ids = set(map(id, parts))
+    pytorch.remove_module_hooks(call.model, lambda hook: modules.refers_to(hook, part_ids))
     module_stack.remove_root(anatomy.offload_of(older))
     for param in anatomy.parameters_stepped(older):
         param.grad = None

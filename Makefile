@@ -17,9 +17,12 @@ QUICK_TESTS := $(CORE_TESTS) $(patsubst %,tests/teardown/test_%.py,modes refusal
 NCCL_TESTS := tests/weights $(patsubst %,tests/ranks/test_%.py,process_groups out_of_step agreement store) \
 	$(patsubst %,tests/teardown/test_%.py,fault_sequences failed_teardown parallelism modes gathered capacity \
 	quantized ownership by_hand)
+STACKS ?= $(basename $(notdir $(wildcard stacks/*.yml)))
+STACK_TESTS ?= $(CORE_TESTS) tests/integrations tests/tools
 BENCHMARKS ?= compare "against 81074a1" scaling store frameworks growth overhead detection holders
 
-.PHONY: demo test test-quick test-unfrozen test-releases test-nccl coverage lint bench operators releases
+.PHONY: demo test test-quick test-unfrozen test-releases test-stacks test-nccl coverage lint bench operators releases
+.SECONDARY:
 
 demo: .venv/runtime
 	$(BIN)/deepspeed-clean check
@@ -40,6 +43,12 @@ test-releases: releases
 		PYTHONPATH=$(CURDIR)/.releases/$$release nice $(PYTEST) $(CORE_TESTS) \
 			-k "not (native or fp16 or client or hundred or peak)" || exit; \
 	done
+
+test-stacks: $(STACKS:%=test-stack-%)
+
+test-stack-%: .stacks/%/ready
+	.stacks/$*/bin/deepspeed-clean check
+	.stacks/$*/bin/pytest -q $(PYTEST_OPTIONS) $(STACK_TESTS) -k "not (native or hundred)"
 
 # For a machine with a GPU, in its own environment: the one in .venv has the pinned CPU build of PyTorch.
 test-nccl:
@@ -79,3 +88,10 @@ releases: .venv/dev $(OLDER_RELEASES:%=.releases/%/deepspeed)
 
 .releases/%/deepspeed: | .venv/dev
 	$(PIP) --no-deps --target .releases/$* deepspeed==$*
+
+# The package goes in last, with every version that is there held fixed, so this fails if it would change one.
+.stacks/%/ready: stacks/%.yml pyproject.toml
+	micromamba create -y -q -p $(CURDIR)/.stacks/$* -f $<
+	.stacks/$*/bin/pip list --format=freeze > .stacks/$*/versions.txt
+	.stacks/$*/bin/pip install -q -c .stacks/$*/versions.txt -e ".[transformers,lightning,pytest]"
+	touch $@

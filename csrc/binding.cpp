@@ -12,6 +12,21 @@ namespace py = pybind11;
 
 namespace {
 
+namespace allocator = c10::cuda::CUDACachingAllocator;
+
+// From PyTorch 2.11 on, a snapshot can leave out the recorded history. The first overload is taken if it compiles.
+template <typename Allocator>
+auto take_snapshot(Allocator* from, int) -> decltype(from->snapshot({0, 0}, false))
+{
+    return from->snapshot({0, 0}, /*include_traces=*/false);
+}
+
+template <typename Allocator>
+auto take_snapshot(Allocator* from, long)
+{
+    return from->snapshot();
+}
+
 py::tuple summarize(int device,
                     const std::vector<std::uint64_t>& addresses,
                     std::uint64_t small_page,
@@ -22,7 +37,7 @@ py::tuple summarize(int device,
     {
         // Another thread may hold the allocator's lock while it waits for the interpreter's.
         py::gil_scoped_release unlocked;
-        const auto snapshot = c10::cuda::CUDACachingAllocator::snapshot({0, 0}, /*include_traces=*/false);
+        const auto snapshot = take_snapshot(allocator::get(), 0);
         result = deepspeed_clean::summarize(snapshot.segments, device, addresses, {small_page, large_page});
     }
     py::list summaries, matches;

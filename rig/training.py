@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import deepspeed
+import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
@@ -69,6 +70,8 @@ class Setup:
 
     def config(self):
         need_zero_options(*self.zero)
+        if self.precision == "fp16" and not get_accelerator().is_fp16_supported():
+            pytest.skip("this release of DeepSpeed has no fp16 on a CPU")
         zero = {
             "stage": self.stage,
             "reduce_bucket_size": 1_000_000,

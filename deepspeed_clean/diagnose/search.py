@@ -111,7 +111,7 @@ class Search:
         hidden = Counter(id(found) for edges in walk.hidden.values() for _, found in edges)
         for key, storage in self._storages.items() if self.complete else ():
             tensors = [each for each in walk.found.values() if walk.goals[id(each)] == key and each is not storage]
-            unseen_tensors = references.tensors_on(storage) > len(tensors)
+            unseen_tensors = (references.tensors_on(storage) or 0) > len(tensors)
             if unseen_tensors or any(references.native_holders(each) > hidden[id(each)] for each in tensors):
                 self._add(key, "native", IN_CPP.__str__)
 

@@ -5,8 +5,7 @@ import re
 from collections.abc import Sequence
 from types import ModuleType
 
-import torch
-
+from .._compat import cuda_allocator
 from . import summaries
 from .summaries import Match, Summary
 
@@ -23,7 +22,6 @@ def page_sizes() -> tuple[int, int]:
 def read(helper: ModuleType | str | None, device: int, addresses: Sequence[int]) -> tuple[list[Summary], list[Match]]:
     """One device's segments, and the allocated block that each of the addresses lies in."""
     if not isinstance(helper, ModuleType):
-        snapshot = torch.cuda.memory_snapshot(include_traces=False)
-        return summaries.summarize(snapshot, device, addresses, *page_sizes())
+        return summaries.summarize(cuda_allocator.snapshot(), device, addresses, *page_sizes())
     rows, matches = helper.summarize(device, addresses, *page_sizes())
     return list(map(Summary._make, rows)), matches

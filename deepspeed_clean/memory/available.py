@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from .._compat import cuda_allocator
 from ..ranks import hosts
 
 # Running out of host memory kills the process, and the weights with it, so the last part is never planned for.
@@ -103,5 +104,5 @@ def on_device(device: torch.device) -> int:
     if device.type != "cuda":
         return sys.maxsize
     free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    allowed = int(total * cuda_allocator.memory_fraction(device))
     return max(min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device), 0)

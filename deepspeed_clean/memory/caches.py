@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._compat import accelerator, pytorch
+from .._compat import accelerator, cuda_allocator, pytorch
 
 
 def is_private(segment: Mapping[str, Any]) -> bool:
@@ -28,12 +28,17 @@ def has_private_pools() -> bool:
     """Whether a CUDA graph or a `MemPool` has memory of its own."""
     if torch.cuda.get_allocator_backend() != "native":  # No way to tell.
         return True
-    return any(map(is_private, torch.cuda.memory_snapshot()))
+    return any(map(is_private, cuda_allocator.snapshot()))
+
+
+def keeps_pinned_memory() -> bool:
+    """Whether freed pinned memory stays in PyTorch's cache for good."""
+    return torch.cuda.is_initialized() and cuda_allocator.pinned_cache_emptier() is None
 
 
 def empty_pinned_cache() -> None:
-    if torch.cuda.is_initialized():
-        pytorch.empty_pinned_cache()
+    if torch.cuda.is_initialized() and (empty := cuda_allocator.pinned_cache_emptier()):
+        empty()
 
 
 def trim_heap() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._compat import HOST, accelerator, pytorch
+from .._compat import HOST, accelerator, cuda_allocator, pytorch
 from . import available, caches
 from .transfer import SMALL, block_size, move, move_into
 
@@ -60,7 +60,7 @@ def _stranded(tensors: Sequence[torch.Tensor], device: torch.device) -> list[tor
         for tensor in tensors
         if tensor.nbytes == tensor.untyped_storage().nbytes() and pytorch.is_sole_user_of_storage(tensor)
     }
-    addresses, gaps = _alone_in_gappy_segments(torch.cuda.memory_snapshot(), movable)
+    addresses, gaps = _alone_in_gappy_segments(cuda_allocator.snapshot(), movable)
     return [movable[address] for address in addresses] if gaps > tolerated else []
 
 

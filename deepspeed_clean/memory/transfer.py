@@ -62,7 +62,7 @@ def reserve(sizes: Iterable[int], device: torch.device) -> None:
     total = sum(block_size(size) for size in sizes if size > SMALL)
     if device.type == "cuda" and total:
         # The allocator splits a block only if over 1 MiB remains. Without the segment the tensors may still fit.
-        with contextlib.suppress(torch.OutOfMemoryError):
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
             torch.empty(total + SMALL + _BLOCK, dtype=torch.uint8, device=device)
 
 

@@ -6,6 +6,7 @@ import os
 import socket
 from pathlib import Path
 
+import psutil
 import torch.distributed as dist
 
 _PROC = Path("/proc")
@@ -30,10 +31,11 @@ def world_size() -> int:
 def other_ranks() -> tuple[int, ...]:
     """The process ids of this machine's other ranks, whether or not they ever call this package.
 
-    A rank is known by the threads of its process groups, which a forked data loader lacks. Those of another job can
-    be among them, so a count must be capped at the world's size.
+    A rank is known by the threads of its process groups, which a forked data loader lacks. PyTorch 2.4 does not name
+    those threads, so there a rank is a process that has this one's parent and has loaded PyTorch. Those of another job
+    can be among them, so a count must be capped at the world's size.
     """
-    return _with_backend_threads(os.getpid(), id(dist.group.WORLD)) if world_size() > 1 else ()
+    return _find_ranks(os.getpid(), id(dist.group.WORLD)) if world_size() > 1 else ()
 
 
 def ranks_here() -> int:
@@ -41,9 +43,16 @@ def ranks_here() -> int:
 
 
 @functools.lru_cache(maxsize=1)
-def _with_backend_threads(own: int, world: int) -> tuple[int, ...]:
+def _find_ranks(own: int, world: int) -> tuple[int, ...]:
     others = (int(name) for name in os.listdir(_PROC) if name.isdigit() and int(name) != own)
-    return tuple(filter(_has_backend_thread, others))
+    return tuple(filter(_has_backend_thread if _has_backend_thread(own) else _is_sibling_with_pytorch, others))
+
+
+def _is_sibling_with_pytorch(process: int) -> bool:
+    with contextlib.suppress(psutil.Error, OSError):  # It has ended, or is hidden.
+        if psutil.Process(process).ppid() == os.getppid():
+            return b"libtorch_cpu" in (_PROC / f"{process}/maps").read_bytes()
+    return False
 
 
 def _has_backend_thread(process: int) -> bool:

@@ -47,6 +47,10 @@ class Accounting:
         new = sum(nbytes for key, nbytes in kept.items() if key not in entries)
         return sum(kept.values()), max(gone - new, 0)
 
+    def freed_pinned(self) -> int:
+        entries = self.inventory.entries.values()
+        return sum(entry.nbytes for entry in entries if entry.place == "pinned" and entry.reference.expired())
+
     def _alive(self) -> list[Entry]:
         large = [entry for entry in self.inventory.entries.values() if entry.nbytes >= _SMALLEST_SURVIVOR]
         if all(entry.reference.expired() for entry in large):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .._compat import HOST, accelerator, partitions, roles
-from ..memory import available
+from ..memory import available, caches
 from ..memory.inventory import Inventory, total_bytes
 from ..ranks import hosts
 from ..reports import format_bytes
@@ -88,8 +88,9 @@ def freed_first(target: Target, sources: Sources, inventory: Inventory) -> Sizes
     # Other pageable buffers may never have been touched, and then freeing them gains nothing.
     state = [tensor for facts in target.engines for _, _, tensor in roles.optimizer_state(facts.engine)]
     pageable = total_bytes(tensor for tensor in state if tensor.device == HOST and not accelerator.is_pinned(tensor))
+    pinned = 0 if caches.keeps_pinned_memory() else sum(entry.nbytes for entry in freed if entry.place == "pinned")
     return {
-        "host": pageable + sum(entry.nbytes for entry in freed if entry.place == "pinned"),
+        "host": pageable + pinned,
         "device": sum(entry.nbytes for entry in freed if entry.place == "device"),
     }
 

@@ -149,7 +149,7 @@ def _take_apart(target: Target, plan: Plan, accounting: Accounting, ceiling: int
             "restore process-wide state": lambda: steps.restore_process(target),
             "collect survivors": accounting.collect_survivors,
             "return device memory": lambda: steps.return_device_memory(target, plan, ceiling),
-            "return host memory": lambda: steps.return_host_memory(plan),
+            "return host memory": lambda: steps.return_host_memory(plan, accounting),
             "explain the survivors": lambda: accounting.explain_survivors(after_failure=bool(failures)),
         }
     )

@@ -23,8 +23,10 @@ from .._compat import (
 from ..engines import registry, tombstone
 from ..memory import caches, packing
 from ..ranks import groups
+from ..reports import format_bytes
 from ..weights import guards, location
 from . import placement, workers
+from .accounting import Accounting
 from .preflight import Plan
 from .target import Target
 
@@ -161,9 +163,14 @@ def return_device_memory(target: Target, plan: Plan, ceiling: int) -> None:
         packing.close_gaps(placement.kept(target), accelerator.device(), ceiling)
 
 
-def return_host_memory(plan: Plan) -> None:
+def return_host_memory(plan: Plan, accounting: Accounting) -> None:
     if not plan.is_stuck:
         caches.empty_pinned_cache()
+    if caches.keeps_pinned_memory() and (nbytes := accounting.freed_pinned()):
+        plan.notes.append(
+            f"At least {format_bytes(nbytes)} of pinned memory stays in PyTorch's cache, where the next engine can use "
+            "it. PyTorch 2.5 or later can return it."
+        )
     caches.trim_heap()
 
 

@@ -118,5 +118,5 @@ def strip(module: nn.Module, *, zero3: bool, leaf: bool, keep: dict[str, Any]) -
         state.pop(name, None)
     state.update(keep)
     if has_zero3_engine(module):
-        state["_parameters"] = dict(module._parameters.items())
+        state["_parameters"] = pytorch.ParameterTable(module._parameters.items())
         pytorch.shrink_attributes(module)

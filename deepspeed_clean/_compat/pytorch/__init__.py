@@ -19,6 +19,8 @@ _MODULE_HOOKS = (
 _GRADIENT_HOOKS = ("_post_accumulate_grad_hooks", "_backward_hooks")
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 
+ParameterTable = type(nn.Module()._parameters)  # An OrderedDict before PyTorch 2.5.
+
 
 def children_of(module: nn.Module) -> list[nn.Module]:
     """This and the next two are many times faster than the public generators."""
@@ -113,17 +115,13 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def is_sole_user_of_storage(tensor: torch.Tensor) -> bool:
+    """For GPU memory: older CPU builds of PyTorch cannot count."""
     # The second user is the Python storage object that storage_id() makes.
     return torch._C._storage_Use_Count(storage_id(tensor)) <= 2
 
 
 def free_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
-
-
-def empty_pinned_cache() -> None:
-    empty = getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache  # type: ignore[attr-defined,unused-ignore]
-    empty()
 
 
 def builtin_linear() -> Any:

@@ -1,5 +1,7 @@
 """The private counters and settings of PyTorch's CUDA allocators."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,8 +16,26 @@ def device_bytes(device: int) -> tuple[int, int, int]:
 
 
 def pinned_bytes() -> int:
-    """In use and cached."""
-    return int(torch._C._cuda_hostMemoryStats().get("allocated_bytes", {}).get("current", 0))
+    """In use and cached, which up to PyTorch 2.9 is called reserved. Before 2.7 nothing counts it, and this is 0."""
+    stats = getattr(torch._C, "_cuda_hostMemoryStats", dict)()
+    return int(stats.get("reserved_bytes", stats.get("allocated_bytes", {})).get("current", 0))
+
+
+def pinned_cache_emptier() -> Callable[[], None] | None:
+    """PyTorch 2.4 has none."""
+    public = getattr(getattr(torch, "accelerator", None), "empty_host_cache", None)
+    return public or getattr(torch._C, "_host_emptyCache", None)
+
+
+def memory_fraction(device: torch.device) -> float:
+    """The share of the GPU that this process may use. Before PyTorch 2.6 it can be set, but not read."""
+    return float(getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(device))
+
+
+def snapshot() -> list[dict[str, Any]]:
+    """The segments. From PyTorch 2.11 on, the time to convert a recorded history can be saved."""
+    can_skip = "include_traces" in inspect.signature(torch.cuda.memory_snapshot).parameters
+    return list(torch.cuda.memory_snapshot(include_traces=False) if can_skip else torch.cuda.memory_snapshot())
 
 
 def _settings() -> dict[str, Any]:
@@ -33,7 +53,8 @@ def is_expandable() -> bool:
 
 def apply_settings(text: str) -> None:
     """Most settings that the text leaves out return to their defaults. `expandable_segments` keeps its value."""
-    torch._C._accelerator_setAllocatorSettings(text)
+    # The second is deprecated since PyTorch 2.10 added the first.
+    getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)(text)
 
 
 def has_shared_memory() -> bool:

@@ -49,10 +49,12 @@ def operations_issued(group: Any) -> int | None:
 
 
 def has_running_gloo_collective(groups: Collection[Any]) -> bool:
-    """As far as PyTorch's flight recorder knows. It can be switched off."""
+    """As far as PyTorch's flight recorder knows. It can be switched off, and covers gloo only since PyTorch 2.8."""
+    if (dump := getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)) is None:
+        return False
 
     def record(entries: bool) -> Any:
-        return pickle.loads(torch._C._distributed_c10d._dump_fr_trace(entries, False, True))  # type: ignore[attr-defined,unused-ignore]
+        return pickle.loads(dump(entries, False, True))
 
     statuses = record(False).get("pg_status", {}).values() if groups else ()
     if all(status["last_enqueued_collective"] == status["last_completed_collective"] for status in statuses):
@@ -73,7 +75,9 @@ def start_all_gather(output: torch.Tensor, part: torch.Tensor, group: Any) -> An
 
 def connect_privately(store: Any, rank: int, size: int, seconds: float) -> Any:
     """Needs every rank of the new group, and no other. It is a gloo group of which PyTorch keeps no record."""
-    group = _c10d.ProcessGroupGloo(store.clone(), rank, size, timedelta(seconds=seconds))  # It waits in the store.
+    # Gloo waits in the store, which holds up that connection's other calls. Before PyTorch 2.8 there is no other.
+    connection = store.clone() if hasattr(store, "clone") else store
+    group = _c10d.ProcessGroupGloo(connection, rank, size, timedelta(seconds=seconds))
     group.barrier().wait()
     store.delete_key(f"0/{rank}")  # This rank's address.
     return group

@@ -89,9 +89,10 @@ def revive(reference: StorageWeakRef) -> torch.UntypedStorage | None:
     return torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
 
 
-def tensors_on(storage: torch.UntypedStorage) -> int:
-    """How many tensors use a storage, those without a Python object too."""
-    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+def tensors_on(storage: torch.UntypedStorage) -> int | None:
+    """How many tensors use a storage, those without a Python object too. Older CPU builds of PyTorch do not say."""
+    count = getattr(torch._C, "_storage_Use_Count", None)
+    return count and int(count(storage._cdata)) - 1
 
 
 def native_holders(tensor: torch.Tensor) -> int:

@@ -13,12 +13,13 @@ from .errors import (
     RankError,
     TeardownError,
 )
-from .reports import HoldersReport, MemoryReport, SegmentsReport, TeardownReport, WatchReport
+from .reports import EnginesReport, HoldersReport, MemoryReport, SegmentsReport, TeardownReport, WatchReport
 
 if TYPE_CHECKING:
     from .diagnose.by_role import memory_report
     from .diagnose.by_segment import segments
     from .diagnose.holders import find_holders
+    from .diagnose.listing import live_engines
     from .fixes import patch, unpatch
     from .releasing import release
     from .scoping import scope
@@ -31,6 +32,7 @@ __all__ = [
     "DeepSpeedCleanWarning",
     "DestroyedError",
     "DoesNotFitError",
+    "EnginesReport",
     "HoldersReport",
     "MemoryReport",
     "NoWeightsError",
@@ -41,6 +43,7 @@ __all__ = [
     "TeardownReport",
     "WatchReport",
     "find_holders",
+    "live_engines",
     "memory_report",
     "patch",
     "release",
@@ -53,6 +56,7 @@ __all__ = [
 # Importing DeepSpeed takes seconds and picks an accelerator, so these load on first use.
 _LAZY = {
     "find_holders": ".diagnose.holders",
+    "live_engines": ".diagnose.listing",
     "memory_report": ".diagnose.by_role",
     "segments": ".diagnose.by_segment",
     "patch": ".fixes",

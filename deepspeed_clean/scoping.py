@@ -1,15 +1,15 @@
 """`scope()`: a block that releases the engines made inside it."""
 
 import weakref
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from threading import get_ident
 from typing import Any
 
-from . import fixes, heap
+from . import fixes
 from .engines import CONSTRUCTION, Call, registry
-from .integrations import FRAMEWORKS, accelerate
+from .integrations import owners
 from .ranks import DEFAULT_TIMEOUT
 from .reports import TeardownReport
 from .teardown.after_error import release_after_error
@@ -56,7 +56,7 @@ def scope(
                 release_after_error(engine, options.weights)
             raise
         finally:
-            _tell_frameworks(ever_made)
+            owners.release_those_of(ever_made.__contains__)
 
 
 def _forget_released() -> None:
@@ -69,17 +69,3 @@ def _release_all(made: list[Any], options: Options, reports: list[TeardownReport
     # Oldest first: an engine leaves the weights to a successor on the same model.
     for engine in registry.unreleased(list(made)):
         reports.append(tear_down(engine, weights=options.weights, timeout=options.timeout))
-
-
-def _tell_frameworks(made: Collection[Any]) -> None:
-    """Finish the release of each Trainer, Accelerator or Fabric whose engines have all gone with this block."""
-    plugins = []
-    for framework in FRAMEWORKS:
-        for owner in heap.instances(*framework.classes()):
-            held = []
-            with suppress(AttributeError):  # Its constructor raised.
-                held = [engine for managed in framework.managed_models(owner) for engine in managed.engines]
-            if not set(held).isdisjoint(made) and not list(registry.unreleased(held)):
-                framework.forget(owner)
-                plugins += framework.plugins(owner)
-    accelerate.undo_process_state(plugins)

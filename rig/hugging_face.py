@@ -8,15 +8,23 @@ import tokenizers
 import torch
 import transformers
 from deepspeed import DeepSpeedEngine
+from packaging.version import Version
 
 from . import measure
 from .ranks import HAS_GPU
+from .training import finish_every_gather
 
 VOCABULARY = 256
 LENGTH = 16
 # transformers has renamed the argument.
 _NEW_NAME = hasattr(transformers.TrainingArguments, "activation_checkpointing")
 CHECKPOINTING = {"activation_checkpointing" if _NEW_NAME else "gradient_checkpointing": True}
+
+_DTYPE = "dtype" if Version(transformers.__version__) >= Version("4.56") else "torch_dtype"
+
+
+def load(folder, kind=transformers.AutoModelForCausalLM, dtype="auto"):
+    return kind.from_pretrained(folder, **{_DTYPE: dtype})
 
 
 def config(stage, offload=False, **extra):
@@ -36,18 +44,26 @@ def config(stage, offload=False, **extra):
     } | extra
 
 
+def config_without_optimizer(stage):
+    """Older releases of DeepSpeed take `torch_adam` out of a configuration, and its second engine would compile."""
+    return {key: value for key, value in config(stage).items() if key != "optimizer"}
+
+
 def llama(seed=0, kind=transformers.LlamaForCausalLM, **settings):
     """3.6 MiB in 16 bits, so that one forgotten copy is well over the limit."""
     torch.manual_seed(seed)
     sizes = {"hidden_size": 256, "intermediate_size": 832, "num_hidden_layers": 2, "num_attention_heads": 4}
-    return kind._from_config(transformers.LlamaConfig(vocab_size=VOCABULARY, pad_token_id=0, **sizes, **settings))
+    model = kind._from_config(transformers.LlamaConfig(vocab_size=VOCABULARY, **sizes, **settings))
+    model.config.pad_token_id = 0  # Only now: transformers 4.57 cannot initialise a padding row under ZeRO-3.
+    return model
 
 
 def tokenizer():
     words = ["[PAD]", "[EOS]", *map(str, range(2, VOCABULARY))]
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "[PAD]"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]", eos_token="[EOS]")
+    special = {"pad_token": "[PAD]", "eos_token": "[EOS]", "model_input_names": ["input_ids", "attention_mask"]}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
 
 
 def rows(count=8):
@@ -56,6 +72,7 @@ def rows(count=8):
 
 
 def arguments(deepspeed, kind=transformers.TrainingArguments, **changes):
+    finish_every_gather()
     settings = {
         "output_dir": tempfile.mkdtemp(),
         "per_device_train_batch_size": 2,

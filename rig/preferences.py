@@ -12,8 +12,8 @@ def pairs():
     )
 
 
-def dpo(stage, reference=hf.llama, lora=None, **changes):
-    args = hf.arguments(hf.config(stage), trl.DPOConfig, **changes)
+def dpo(stage, reference=hf.llama, lora=None, model=hf.llama, **changes):
+    args = hf.arguments(hf.config_without_optimizer(stage), trl.DPOConfig, **changes)
     return trl.DPOTrainer(
-        hf.llama(), reference(), args, train_dataset=pairs(), processing_class=hf.tokenizer(), peft_config=lora
+        model(), reference(), args=args, train_dataset=pairs(), processing_class=hf.tokenizer(), peft_config=lora
     )

@@ -1,6 +1,7 @@
 """A model, and real engines to train it with."""
 
 import contextlib
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from deepspeed_clean._compat import partitions
 
 from .features import need_zero_options
 
@@ -155,6 +158,19 @@ def finish_gathers():
     """Before 0.19 DeepSpeed waits only for the last of several gathers. Gloo's barrier waits for them all."""
     if dist.get_world_size() > 1 and dist.get_backend() == "gloo":
         dist.barrier()
+
+
+@functools.cache
+def finish_every_gather():
+    """The same after each such gather, for a framework's loop. Otherwise it trains on what has not yet arrived."""
+    if partitions.waits_only_for_last_gather():
+        gather = deepspeed.zero.Init._allgather_params_coalesced
+
+        def gather_and_finish(*args, **kwargs):
+            gather(*args, **kwargs)
+            finish_gathers()
+
+        deepspeed.zero.Init._allgather_params_coalesced = gather_and_finish
 
 
 def batch(step=0, size=4, on=None):

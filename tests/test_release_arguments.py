@@ -10,7 +10,7 @@ import deepspeed_clean
 from deepspeed_clean import OptionError
 
 
-@pytest.mark.parametrize("thing", [None, "model", [], transformers.Trainer], ids=repr)
+@pytest.mark.parametrize("thing", [None, "model", [None], [[]], set(), transformers.Trainer], ids=repr)
 def test_any_other_object_gets_the_list_of_what_is_accepted(thing):
     with pytest.raises(
         OptionError, match=r"DeepSpeed engine.*nn\.Module.*TRL Trainer.*Accelerator.*Lightning.*Fabric"

@@ -12,7 +12,7 @@ from . import tombstone
 
 ENGINES = heap.Registry(*anatomy.ENGINE_CLASSES)
 
-_FAILED = "_deepspeed_clean_failed"
+_FORCED = "_deepspeed_clean_state"
 _COPY = "_deepspeed_clean_copy"
 
 
@@ -21,6 +21,7 @@ class State(Enum):
     FAILED = auto()  # The constructor raised.
     RUNNING = auto()
     STOPPED = auto()  # By a plain `destroy()`, or by a newer engine on its model. It still holds its memory.
+    ORPHANED = auto()  # It has been collected, and this is a stand-in with its optimizer, which holds the memory.
     RELEASING = auto()  # A teardown has begun to change it, and has not finished.
     RELEASED = auto()
 
@@ -30,13 +31,18 @@ def state_of(engine: Any) -> State:
         return State.RELEASING if record.report is None else State.RELEASED
     if anatomy.model_of(engine) is None:
         return State.STARTING
-    if _FAILED in vars(engine):
-        return State.FAILED
+    if _FORCED in vars(engine):
+        return vars(engine)[_FORCED]  # type: ignore[no-any-return]
     return State.STOPPED if anatomy.shows_its_end(engine) else State.RUNNING
 
 
 def mark_failed(engine: Any, model: nn.Module) -> None:
-    vars(engine).update({"module": model, _FAILED: True})
+    vars(engine).update({"module": model, _FORCED: State.FAILED})
+
+
+def add_stand_in(engine: Any) -> None:
+    vars(engine)[_FORCED] = State.ORPHANED
+    ENGINES.add(engine)
 
 
 def unreleased(engines: Iterable[Any]) -> Iterator[Any]:
@@ -72,6 +78,10 @@ def modules_in(model: nn.Module) -> list[nn.Module]:
             found[module] = None
             stack += reversed(pytorch.children_of(module))
     return list(found)
+
+
+def parameters_in(model: nn.Module) -> list[nn.Parameter]:
+    return pytorch.parameters_of(modules_in(model))
 
 
 def unlisted_copy(engine: Any) -> Any:

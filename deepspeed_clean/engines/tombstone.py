@@ -26,16 +26,17 @@ class TeardownRecord:
     model: "nn.Module | weakref.ref[nn.Module]"
     unfinished: Any  # What another call needs to finish the teardown; None once it is done.
     config: Any  # As it was given to `deepspeed.initialize`, for a framework that starts the engine again.
+    trained: bool  # Whether it had an optimizer.
     tear_down: Callable[..., TeardownReport]  # Makes that call.
     report: TeardownReport | None = None
 
     def living_model(self) -> nn.Module | None:
         return self.model() if isinstance(self.model, weakref.ref) else self.model
 
-    def let_go_of_model(self) -> None:
+    def let_go_of_model(self, in_arguments: int = 0) -> None:
         """Stop keeping the model alive, unless nothing else does: its weights would be dropped unasked."""
         # Two references are this attribute and the argument.
-        if isinstance(self.model, nn.Module) and (others := sys.getrefcount(self.model) - 2):
+        if isinstance(self.model, nn.Module) and (others := sys.getrefcount(self.model) - 2 - in_arguments) > 0:
             own = heap.cyclic_references(self.model)
             if own is not None and others > own:
                 self.model = weakref.ref(self.model)

@@ -9,11 +9,16 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from .._compat import anatomy, module_stack, sharing
 from ..engines import wrap
 from ..errors import OptionError
+from ..integrations import accelerate
 from ..reports import TeardownReport
 from ..teardown import graphs
 from ..teardown.runner import tear_down
 
 _OPTIONS = ("weights", "master", "timeout")
+_FRAMEWORK_STAYS = (
+    "The Trainer or Accelerator that made this engine keeps its process-wide state. deepspeed_clean.release(model) "
+    "undoes that."
+)
 
 
 def apply(undo: ExitStack) -> None:
@@ -35,7 +40,7 @@ def _destroy(
     if not isinstance(full, bool):
         raise OptionError(f"full must be True or False, not {full!r}.")
     if full:
-        return tear_down(engine, **options)
+        return _destroy_fully(engine, options)
     if options:
         raise OptionError(f"{', '.join(options)} can be passed only together with full=True.")
     with sharing.keeping_foreign_mappings(engine):
@@ -43,3 +48,9 @@ def _destroy(
     module_stack.remove_root(anatomy.offload_of(engine))
     anatomy.mark_destroyed(engine)
     return None
+
+
+def _destroy_fully(engine: Any, options: dict[str, Any]) -> TeardownReport:
+    notes = (_FRAMEWORK_STAYS,) * accelerate.was_prepared(engine)
+    report = tear_down(engine, **options)
+    return report.model_copy(update={"notes": report.notes + notes}) if notes else report

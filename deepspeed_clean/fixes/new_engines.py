@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from .._compat import anatomy, modules, parallel, partitions, process, quantized
-from ..engines import CONSTRUCTION, Call, State, registry
+from ..engines import CONSTRUCTION, Call, State, origin, registry
 from ..teardown import workers
 from ..weights import guards, zero3
 
@@ -33,6 +33,7 @@ def _prepare(call: Call) -> None:
     modules.remember_user_settings(call.engine, call.model)
     workers.remember_cpu_share(registry.find(State.RUNNING))
     registry.ENGINES.add(call.engine)
+    origin.remember(call.engine)
 
 
 def _take_over_shards(call: Call) -> None:

@@ -1,49 +1,69 @@
-"""Frees a transformers Trainer's last engine when it trains again: a search's next trial, or a second `train()`.
+"""Lets a transformers Trainer, or its arguments, serve more than one run.
 
-The Trainer destroys that engine and goes on using it, or keeps it while `model_init` loads the next model.
+A search's next trial, a second `train()` and a retry with a smaller batch each start a new engine. The Trainer
+destroys the last one and goes on using it, or keeps it while the next starts.
 """
 
 import gc
+import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
-from ..engines import CONSTRUCTION, Call, registry, wrap
-from ..integrations import transformers
+import wrapt
+
+from ..engines import registry, wrap
+from ..errors import DeepSpeedCleanWarning
+from ..integrations import accelerate, training_arguments, transformers, trl
 from ..teardown import runner
 
 
 def apply(undo: ExitStack) -> None:
-    # transformers may be imported later, but before a Trainer has an engine to free.
-    wrapped: list[type] = []
-    late = undo.enter_context(ExitStack())
+    wrappers: dict[str, Callable[..., Any]] = {
+        "create_accelerator_and_postprocess": _create_accelerator,
+        "train": _train,
+        "_inner_training_loop": _attempt,
+    }
+    wanted = [undo.enter_context(ExitStack())]
+    undo.callback(wanted.clear)  # An import hook cannot be taken back.
 
-    def wrap_if_imported() -> None:
-        for kind in transformers.TRAINER.classes():
-            if kind not in wrapped:
-                wrap(late, kind, "train", _train)
-                wrapped.append(kind)
+    def wrap_trainer(module: Any) -> None:
+        for late in wanted:
+            for name in wrappers.keys() & vars(module.Trainer).keys():
+                wrap(late, module.Trainer, name, wrappers[name])
 
-    @contextmanager
-    def on_new_engine(call: Call) -> Iterator[None]:
-        wrap_if_imported()
-        yield
+    wrapt.register_post_import_hook(wrap_trainer, "transformers.trainer")
 
-    wrap_if_imported()
-    CONSTRUCTION.observe(undo, on_new_engine)
+
+def _create_accelerator(original: Callable[..., None], trainer: Any, /) -> None:
+    """accelerate refuses a plugin while it has one. New arguments would have made it forget that one."""
+    if trainer.args.deepspeed_plugin is not None:
+        accelerate.make_way()
+    training_arguments.renew_if_used(trainer.args)
+    original(trainer)
 
 
 def _train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if trainer.is_deepspeed_enabled:
-        if getattr(trainer, "deepspeed", None) is not None:
-            _release_main_engines(trainer)
-        if trainer.model_init is not None and getattr(trainer, "model", None) is not None:
+        _release_main_engines(trainer)
+        if trainer.model_init is not None:
             _drop_model(trainer)
+        elif warning := trl.stale_reference(trainer):
+            warnings.warn(warning, DeepSpeedCleanWarning, stacklevel=3)
+    return original(trainer, *args, **kwargs)
+
+
+def _attempt(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`auto_find_batch_size` makes another after each out-of-memory error."""
+    if trainer.is_deepspeed_enabled:
+        _release_main_engines(trainer)
     return original(trainer, *args, **kwargs)
 
 
 def _release_main_engines(trainer: Any) -> None:
+    if getattr(trainer, "deepspeed", None) is None:
+        return
     # A new ZeRO-3 engine takes shards, and they need no collective: the last trial may have failed on one rank.
     for engine in registry.unreleased(transformers.main_engines(trainer)):
         runner.tear_down(engine, weights="sharded")
@@ -52,7 +72,9 @@ def _release_main_engines(trainer: Any) -> None:
 
 
 def _drop_model(trainer: Any) -> None:
-    model = weakref.ref(trainer.model)
-    trainer.model = trainer.model_wrapped = trainer.callback_handler.model = None
+    """The attribute stays, as None: the Trainer reads it before `model_init` has run."""
+    found = getattr(trainer, "model", None)
+    model = weakref.ref(found) if found is not None else lambda: None
+    trainer.model = trainer.model_wrapped = trainer.callback_handler.model = found = None
     if model() is not None and gc.isenabled():
         gc.collect()

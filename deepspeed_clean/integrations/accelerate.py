@@ -7,7 +7,7 @@ from torch import nn
 
 from .. import heap
 from .._compat import anatomy, modules, partitions
-from ..engines import State, registry
+from ..engines import State, origin, registry
 from ..errors import NoWeightsError
 from . import accelerate_state, overrides
 from .framework import Framework, ManagedModel, add_engine
@@ -18,6 +18,11 @@ def prepared_engines(accelerator: Any) -> list[Any]:
     return list(filter(anatomy.is_engine, [wrapped, *accelerator._models]))
 
 
+def was_prepared(engine: Any) -> bool:
+    """Whether some Accelerator made the engine. A released one does not say."""
+    return bool(vars(engine).get("_is_accelerate_prepared"))
+
+
 def plugins(accelerator: Any) -> list[Any]:
     return accelerate_state.plugins_in(vars(accelerator.state)) if is_for_deepspeed(accelerator) else []
 
@@ -26,7 +31,7 @@ def _managed_models(accelerator: Any) -> list[ManagedModel]:
     models: list[ManagedModel] = []
     for engine in prepared_engines(accelerator):
         add_engine(models, engine)
-    for engine in sorted(heap.without_garbage(lambda: _unlisted(accelerator)), key=anatomy.birth_order):
+    for engine in sorted(heap.without_garbage(lambda: _unlisted(accelerator)), key=origin.order):
         add_engine(models, engine, "unlisted")
     return models
 
@@ -38,7 +43,7 @@ def _unlisted(accelerator: Any) -> list[Any]:
     found = [
         engine
         for engine in registry.find()
-        if vars(engine).get("_is_accelerate_prepared") and any(anatomy.config_of(engine) is each for each in configs)
+        if was_prepared(engine) and any(anatomy.config_of(engine) is each for each in configs)
     ]
     listed = {id(engine) for engine in prepared_engines(accelerator)}
     if any(id(engine) not in listed for engine in found):
@@ -47,8 +52,7 @@ def _unlisted(accelerator: Any) -> list[Any]:
 
 
 def _all() -> list[Any]:
-    """Every Accelerator whose constructor finished."""
-    return [each for each in heap.instances(*ACCELERATOR.classes()) if "_models" in vars(each)]
+    return ACCELERATOR.built_among(heap.instances(*ACCELERATOR.classes()))
 
 
 def is_for_deepspeed(accelerator: Any) -> bool:
@@ -70,6 +74,14 @@ def forget(accelerator: Any, plugin: Any = None) -> None:
     accelerator.state = accelerate_state.private_copy(accelerator.state, plugin)
     overrides.put(accelerator, "prepare", _prepare)
     overrides.put(accelerator, "get_state_dict", _get_state_dict)
+
+
+def make_way() -> None:
+    """Empty the shared state for a new Accelerator. Those that use it keep a copy, and so their own plugins."""
+    if accelerate_state.plugins_in(accelerate_state.shared()):
+        for accelerator in _active():
+            accelerator.state = accelerate_state.private_copy(accelerator.state)
+        accelerate_state.shared().clear()
 
 
 def resume(accelerator: Any) -> None:
@@ -118,5 +130,5 @@ def _may_shard(accelerator: Any) -> bool:
 
 
 ACCELERATOR = Framework(
-    "an accelerate Accelerator", ("accelerate.accelerator:Accelerator",), _managed_models, forget, plugins
+    "an accelerate Accelerator", ("accelerate.accelerator:Accelerator",), "_models", _managed_models, forget, plugins
 )

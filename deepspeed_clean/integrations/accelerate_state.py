@@ -6,6 +6,8 @@ Accelerator refuse a configuration of its own.
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
@@ -23,6 +25,11 @@ def shared() -> dict[str, Any]:
 def plugins_in(state: dict[str, Any]) -> list[Any]:
     plugins = state.get("deepspeed_plugins")
     return list(plugins.values()) if isinstance(plugins, dict) else [] if plugins is None else [plugins]
+
+
+def is_current(config: Any) -> bool:
+    """Whether an engine's configuration is that of a plugin in the shared state."""
+    return any(config is plugin.deepspeed_config for plugin in plugins_in(shared()))
 
 
 def private_copy(state: Any, plugin: Any = None) -> Any:
@@ -59,6 +66,17 @@ def stop_sharding_new_models(plugins: list[Any]) -> None:
         current = bridge._hf_deepspeed_config_weak_ref()
         if any(current is vars(plugin).get(name) for plugin in plugins for name in ("hf_ds_config", "dschf")):
             bridge.unset_hf_deepspeed_config()
+
+
+@contextmanager
+def keeping_load_settings() -> Iterator[None]:
+    """A configuration that is made in this block does not change whether `from_pretrained` shards."""
+    bridge = vars(sys.modules["transformers.integrations.deepspeed"])
+    before = bridge["_hf_deepspeed_config_weak_ref"]
+    try:
+        yield
+    finally:
+        bridge["_hf_deepspeed_config_weak_ref"] = before
 
 
 def reset() -> None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..engines import registry
 
-# "helper": a reference or reward model, which is not trained. "unlisted": the owner has dropped its engine.
+# "helper": a reference or reward model, which is not trained. "unlisted": it may be someone else's.
 Role = Literal["trained", "helper", "unlisted"]
 
 
@@ -27,9 +27,12 @@ class ManagedModel:
 class Framework:
     description: str
     paths: tuple[str, ...]  # Of its classes, as "module:name".
+    built_attribute: str  # An instance lacks it if its constructor raised before it could have an engine.
     managed_models: Callable[[Any], list[ManagedModel]]  # In the same order on every rank, the main model first.
     forget: Callable[[Any], None]  # Drops the references to engines, once they are torn down.
     plugins: Callable[[Any], list[Any]] = lambda owner: []  # accelerate's `DeepSpeedPlugin`s that it has set up.
+    notes: Callable[[Any], list[str]] = lambda owner: []  # For the report. It is asked before `forget`.
+    advice: Callable[[Any], list[str]] = lambda owner: []  # For the report, and as warnings.
 
     @property
     def packages(self) -> set[str]:
@@ -37,6 +40,9 @@ class Framework:
 
     def classes(self) -> tuple[type, ...]:
         return imported(*self.paths)
+
+    def built_among(self, objects: list[Any]) -> list[Any]:
+        return [each for each in objects if isinstance(each, self.classes()) and self.built_attribute in vars(each)]
 
 
 def imported(*paths: str) -> tuple[type, ...]:

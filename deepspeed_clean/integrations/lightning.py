@@ -7,7 +7,7 @@ from torch import nn
 
 from .. import heap
 from .._compat import HOST, anatomy, partitions
-from ..engines import registry
+from ..engines import origin, registry
 from . import overrides
 from .framework import Framework, ManagedModel, add_engine, imported
 
@@ -77,7 +77,7 @@ def _fabric_models(fabric: Any) -> list[ManagedModel]:
 def _managed_among(fabric: Any, wrappers: dict[Any, Any]) -> list[ManagedModel]:
     found: list[ManagedModel] = []
     held = filter(anatomy.is_engine, [*wrappers.values(), vars(fabric.strategy).get("_deepspeed_engine")])
-    for engine in sorted(held, key=anatomy.birth_order):
+    for engine in sorted(held, key=origin.order):
         add_engine(found, engine)
     return found
 
@@ -101,9 +101,14 @@ def _forget_fabric(fabric: Any) -> None:
 TRAINER = Framework(
     "a Lightning Trainer",
     tuple(f"{top}.trainer.trainer:Trainer" for top in ("lightning.pytorch", "pytorch_lightning")),
+    "_accelerator_connector",
     _trainer_models,
     _forget_trainer,
 )
 FABRIC = Framework(
-    "a Lightning Fabric", tuple(f"{top}.fabric:Fabric" for top in _FABRICS), _fabric_models, _forget_fabric
+    "a Lightning Fabric",
+    tuple(f"{top}.fabric:Fabric" for top in _FABRICS),
+    "_models_setup",
+    _fabric_models,
+    _forget_fabric,
 )

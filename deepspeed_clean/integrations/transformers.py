@@ -8,38 +8,49 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import deepspeed
 
 from .._compat import anatomy
-from ..engines import registry
+from ..engines import origin, registry
 from ..engines.tombstone import record_of
-from . import accelerate, overrides
+from . import accelerate, overrides, slots, training_arguments, trl
 from .framework import Framework, ManagedModel, add_engine
+from .slots import Slot
 
 _HELPERS = "_deepspeed_clean_helpers"
+_NOT_SEARCHED = ("train_dataset", "eval_dataset", _HELPERS)
 
 
-def _slots(trainer: Any, wanted: Callable[[Any], bool]) -> list[tuple[Any, Any, Any]]:
-    """Container, key and value of what is wanted, in the places where a Trainer may keep an engine.
+class _Helper(NamedTuple):
+    """What it takes to start a reference or reward model's engine again."""
 
-    TRL's names differ from trainer to trainer (`ref_model`, `teacher_models`, `reward_funcs`), so all are searched.
-    """
-    holders = (trainer, trainer.callback_handler, *trainer.callback_handler.callbacks)
-    states = [getattr(holder, "__dict__", {}) for holder in holders]
-    inner = [value for state in states for value in state.values() if type(value) in (list, dict)]
-    return [
-        (container, key, value)
-        for container in (*states, *inner)
-        for key, value in (container.items() if isinstance(container, dict) else enumerate(container))
-        if wanted(value)
-    ]
+    config: Any
+    paths: list[tuple[Any, ...]]  # Of the slots that had the engine.
 
 
-def _engines(trainer: Any) -> list[Any]:
-    held = [value for _, _, value in _slots(trainer, anatomy.is_engine)]
-    return [*held, *accelerate.prepared_engines(trainer.accelerator)]
+def _slots(trainer: Any, wanted: Callable[[Any], bool]) -> list[Slot]:
+    """Names differ from trainer to trainer (`ref_model`, `reward_funcs`, `loss.model`), so all are searched."""
+    owners = (*TRAINER.classes(), *accelerate.ACCELERATOR.classes())
+    skipped = {id(vars(trainer).get(name)) for name in _NOT_SEARCHED}
+    return slots.find(trainer, wanted, lambda value: id(value) in skipped or issubclass(type(value), owners))
+
+
+def _is_listed(slot: Slot) -> bool:
+    """Whether the Trainer or a callback has it as an attribute, or in a list or dictionary that is one."""
+    path = slot.path
+    own = path[3:] if path[:2] == ("callback_handler", "callbacks") else path[path[0] == "callback_handler" :]
+    return len(own) == 1 or (len(own) == 2 and slot.parent is not None and type(slot.parent.value) in (list, dict))
+
+
+def _engines(trainer: Any) -> tuple[list[Any], list[Any]]:
+    """Those that are surely the Trainer's, and those further in, where they may be someone else's too."""
+    found = _slots(trainer, anatomy.is_engine)
+    listed = [*(slot.value for slot in found if _is_listed(slot)), *accelerate.prepared_engines(trainer.accelerator)]
+    # A callback can lead to the whole program.
+    further = {slot.value for slot in found if slot.path[0] != "callback_handler"}.difference(listed)
+    return listed, sorted((each for each in further if not accelerate.was_prepared(each)), key=origin.order)
 
 
 def _main_model(trainer: Any) -> Any:
@@ -54,71 +65,77 @@ def _main_model(trainer: Any) -> Any:
 def main_engines(trainer: Any) -> list[Any]:
     """The engines on the model that is trained, oldest first."""
     main = _main_model(trainer)
-    return sorted({each for each in _engines(trainer) if registry.model_of(each) is main}, key=anatomy.birth_order)
+    return sorted({each for each in _engines(trainer)[0] if registry.model_of(each) is main}, key=origin.order)
 
 
-def _helpers(trainer: Any) -> "weakref.WeakKeyDictionary[Any, Any]":
-    """For each reference or reward model that has had an engine, that engine's configuration."""
+def _helpers(trainer: Any) -> "weakref.WeakKeyDictionary[Any, _Helper]":
     return vars(trainer).setdefault(_HELPERS, weakref.WeakKeyDictionary())  # type: ignore[no-any-return]
 
 
 def _managed_models(trainer: Any) -> list[ManagedModel]:
-    main = _main_model(trainer)
+    main, (listed, further) = _main_model(trainer), _engines(trainer)
     found = [] if main is None else [ManagedModel(main)]
-    for engine in _engines(trainer):
+    for engine in listed:
         add_engine(found, engine, "helper")
-    released = [model for model in vars(trainer).get(_HELPERS, ()) if all(model is not h.model for h in found)]
-    return found + [ManagedModel(model, "helper") for model in released]
+    for engine in further:
+        add_engine(found, engine, "unlisted")
+    for model, helper in vars(trainer).get(_HELPERS, {}).items():
+        if all(model is not each.model for each in found):
+            is_listed = any(map(_is_listed, _slots_of(trainer, model, helper)))
+            found.append(ManagedModel(model, "helper" if is_listed else "unlisted"))
+    return found
+
+
+def _slots_of(trainer: Any, model: Any, helper: _Helper) -> list[Slot]:
+    found = _slots(trainer, functools.partial(operator.is_, model))
+    return [slot for slot in found if slot.path in helper.paths or _is_listed(slot)]
 
 
 def forget_main_engines(trainer: Any) -> None:
-    main = _main_model(trainer)
-    for container, key, value in _slots(trainer, anatomy.is_engine):
-        if registry.model_of(value) is main:
-            container[key] = None
+    main, wrappers = _main_model(trainer), [vars(trainer).get(name) for name in ("deepspeed", "model_wrapped")]
+    for slot in _slots(trainer, anatomy.is_engine):
+        if registry.model_of(slot.value) is main:
+            # TRL makes its engine for precomputing again if it finds None.
+            slot.put(None if _is_listed(slot) and all(slot.value is not each for each in wrappers) else main)
     for holder in (trainer, trainer.callback_handler):
         holder.model, holder.optimizer, holder.lr_scheduler = main, None, None
     trainer.model_wrapped, trainer.deepspeed = main, None
-    accelerate.forget(trainer.accelerator, trainer.args.deepspeed_plugin)
+    accelerate.forget(trainer.accelerator, trainer.args.deepspeed_plugin if trainer.is_deepspeed_enabled else None)
 
 
 def forget(trainer: Any) -> None:
     if accelerate.is_for_deepspeed(trainer.accelerator):
         forget_main_engines(trainer)
+        if trainer.is_deepspeed_enabled:
+            training_arguments.ready_for_reuse(trainer.args, trainer.model)
         trainer.is_deepspeed_enabled = False
         overrides.put(trainer, "train", _train)
-    for container, key, value in _slots(trainer, anatomy.is_engine):
-        if record := record_of(value):
-            model = container[key] = record.living_model()
-            if model is not None and record.config is not None:
-                _helpers(trainer)[model] = record.config
+    for slot in _slots(trainer, anatomy.is_engine):
+        if record := record_of(slot.value):
+            slot.put(model := record.living_model())
+            if model is not None and record.config is not None and (_is_listed(slot) or not record.trained):
+                _helpers(trainer).setdefault(model, _Helper(record.config, [])).paths.append(slot.path)
 
 
 def resume(trainer: Any) -> None:
     """Ready the Trainer for a new engine, as its constructor did."""
-    from accelerate.utils import DeepSpeedPlugin
-    from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
-
-    args = trainer.args
-    if args.deepspeed:  # The last run filled in what was "auto", and an evaluation deleted the optimizer's section.
-        args.hf_deepspeed_config = HfTrainerDeepSpeedConfig(args.deepspeed)
-        args.hf_deepspeed_config.trainer_config_process(args)
-        args.deepspeed_plugin = DeepSpeedPlugin(hf_ds_config=args.hf_deepspeed_config)
-        args.deepspeed_plugin.set_mixed_precision(args.mixed_precision)
-        accelerate.forget(trainer.accelerator, args.deepspeed_plugin)
+    if trainer.args.deepspeed:
+        training_arguments.renew(trainer.args)
+        training_arguments.set_precision(trainer.args)
+        accelerate.forget(trainer.accelerator, trainer.args.deepspeed_plugin)
     accelerate.resume(trainer.accelerator)
     trainer.is_deepspeed_enabled = True
 
 
 def _restart_helpers(trainer: Any) -> None:
     helpers = _helpers(trainer)
-    for model, config in list(helpers.items()):
-        if places := _slots(trainer, functools.partial(operator.is_, model)):
+    for model, helper in list(helpers.items()):
+        if places := _slots_of(trainer, model, helper):
             training = model.training
-            engine = deepspeed.initialize(model=model, config=copy.deepcopy(config))[0]
+            engine = deepspeed.initialize(model=model, config=copy.deepcopy(helper.config))[0]
             engine.train(training)
-            for container, key, _ in places:
-                container[key] = engine
+            for slot in places:
+                slot.put(engine)
         del helpers[model]
 
 
@@ -132,7 +149,10 @@ def _train(trainer: Any, original: Callable[..., Any], /, *args: Any, **kwargs: 
 TRAINER = Framework(
     "a transformers or TRL Trainer",
     ("transformers.trainer:Trainer",),
+    "callback_handler",
     _managed_models,
     forget,
     lambda trainer: accelerate.plugins(trainer.accelerator),
+    lambda trainer: trl.notes(trainer, _main_model(trainer)),
+    lambda trainer: trl.advice(trainer, _main_model(trainer)),
 )

@@ -2,6 +2,7 @@
 
 from .base import PLACES, ROLES, Place, Readings, Role, format_bytes, format_table
 from .check import CheckReport, CheckRun
+from .engines import EnginesReport, EngineState, LiveEngine
 from .holders import Holder, HolderKind, HoldersReport
 from .roles import MemoryReport
 from .segments import Owner, Segment, SegmentsReport
@@ -14,10 +15,13 @@ __all__ = [
     "Action",
     "CheckReport",
     "CheckRun",
+    "EngineState",
+    "EnginesReport",
     "Finding",
     "Holder",
     "HolderKind",
     "HoldersReport",
+    "LiveEngine",
     "MemoryReport",
     "Owner",
     "Phase",

@@ -28,8 +28,14 @@ def format_bytes(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
+def printable(text: str) -> str:
+    """With escapes for the characters that a terminal would act on."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def format_table(rows: Sequence[Sequence[str]]) -> str:
     """Align the rows: the first column to the left, the others to the right."""
+    rows = [list(map(printable, row)) for row in rows]
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]).rstrip() for row in rows)
 

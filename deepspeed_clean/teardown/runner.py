@@ -159,7 +159,8 @@ def _take_apart(target: Target, plan: Plan, accounting: Accounting, ceiling: int
 def _begin(facts: targets.EngineFacts) -> TeardownRecord:
     earlier = tombstone.record_of(facts.engine)
     config = earlier.config if earlier else anatomy.config_of(facts.engine)
-    vars(facts.engine)[tombstone.RECORD] = record = TeardownRecord(facts.model, facts, config, tear_down)
+    trained = earlier.trained if earlier else anatomy.trains(facts.engine)
+    vars(facts.engine)[tombstone.RECORD] = record = TeardownRecord(facts.model, facts, config, trained, tear_down)
     anatomy.mark_destroyed(facts.engine)
     return record
 

@@ -168,8 +168,8 @@ def return_host_memory(plan: Plan, accounting: Accounting) -> None:
         caches.empty_pinned_cache()
     if caches.keeps_pinned_memory() and (nbytes := accounting.freed_pinned()):
         plan.notes.append(
-            f"At least {format_bytes(nbytes)} of pinned memory stays in PyTorch's cache, where the next engine can use "
-            "it. PyTorch 2.5 or later can return it."
+            f"At least {format_bytes(nbytes)} of pinned memory stays in PyTorch's cache, where the next engine can "
+            "use it. PyTorch 2.5 or later can return it."
         )
     caches.trim_heap()
 

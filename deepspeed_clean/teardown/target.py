@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from .. import heap
-from .._compat import anatomy, features, modules, nvme, parallel, partitions, pytorch, quantized
-from ..engines import State, lost_optimizer, registry, tombstone
+from .._compat import anatomy, features, modules, nvme, parallel, parameters, partitions, pytorch, quantized
+from ..engines import State, lost_parts, origin, registry, tombstone
 from ..errors import OptionError
 
 
@@ -24,10 +24,11 @@ class EngineFacts:
                 "This engine has no model: its constructor did not finish, or its `module` was removed. "
                 "Release the model."
             )
-        lost_optimizer.take_back(engine, existing)
+        lost_parts.take_back_optimizer(engine, existing)
         self.engine, self.model = engine, model
-        self.was_built = registry.state_of(engine) is not State.FAILED
+        self.was_built = registry.state_of(engine) not in (State.FAILED, State.ORPHANED)
         self.stage, self.birth = anatomy.stage_of(engine), anatomy.birth_order(engine)
+        self.origin = origin.of(engine)
         self.parts = anatomy.parts_of(engine)
         self.handles = [handle for part in self.parts.values() for handle in anatomy.hook_handles(part)]
         self.params, self.trained = anatomy.parameters_of(engine), anatomy.trained_parameters(engine)
@@ -137,6 +138,8 @@ def _find(thing: nn.Module) -> Target:
         model = _outermost(thing, existing)
         inside = {id(module) for module in registry.modules_in(model)}
         on_model = [engine for engine in existing if id(registry.model_of(engine)) in inside]
+        if not on_model and any(map(parameters.has_engine_attributes, registry.parameters_in(model))):
+            on_model = lost_parts.stand_ins(existing, model)
         chosen = [_facts_of(engine, existing) for engine in sorted(on_model, key=running.__contains__)]
     others = [engine for engine in running if all(engine is not facts.engine for facts in chosen)]
     claimed = {id(each) for engine in others for each in _claims(engine)}
@@ -165,15 +168,15 @@ def _find(thing: nn.Module) -> Target:
 
 def _outermost(model: nn.Module, existing: list[Any]) -> nn.Module:
     """The model itself, or the wrapper around it, such as `torch.compile`'s, that an engine was given."""
-    params = set(_parameters_in(model))
+    params = set(registry.parameters_in(model))
     for outer in map(registry.model_of, existing):
-        if outer is not None and model in registry.modules_in(outer) and params.issuperset(_parameters_in(outer)):
+        if (
+            outer is not None
+            and model in registry.modules_in(outer)
+            and params.issuperset(registry.parameters_in(outer))
+        ):
             model = outer
     return model
-
-
-def _parameters_in(model: nn.Module) -> list[nn.Parameter]:
-    return pytorch.parameters_of(registry.modules_in(model))
 
 
 def _claims(engine: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Hooks that stop a model without whole weights from being run, or from being saved as empty tensors."""
 
+import weakref
 from typing import Any, NoReturn
 
 from torch import nn
@@ -9,6 +10,7 @@ from ..errors import NoWeightsError
 
 # `torch.save` and `deepcopy` look this method up on the instance.
 _COPY = "__reduce_ex__"
+_ADD_ADAPTER = "add_adapter"
 
 
 class _Guard:
@@ -49,6 +51,25 @@ class _Sharded(_Guard):
             self.refuse()
 
 
+class _NoAdapterCopy:
+    """TRL copies a PEFT model's adapter to one called "ref", and would fail on the empty parameters' shapes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self._model()
+        if args[:1] == ("ref",) and any(map(partitions.is_partitioned, model.parameters())):
+            raise NoWeightsError(
+                "TRL copies this model's adapter for its reference, and the weights are sharded across ranks. Call "
+                "deepspeed_clean.release(model) on every rank first."
+            )
+        return type(model).add_adapter(model, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._model(), _ADD_ADAPTER)
+
+
 def _partitioned(module: nn.Module) -> list[nn.Parameter]:
     return list(filter(partitions.is_partitioned, pytorch.parameters_of([module])))
 
@@ -58,6 +79,8 @@ def _guard_of(module: nn.Module) -> Any:
 
 
 def detach(module: nn.Module) -> None:
+    if isinstance(vars(module).get(_ADD_ADAPTER), _NoAdapterCopy):
+        del vars(module)[_ADD_ADAPTER]
     if isinstance(_guard_of(module), _Guard):
         pytorch.remove_module_hooks(module, lambda hook: isinstance(hook, _Guard))
         del vars(module)[_COPY]
@@ -79,8 +102,10 @@ def update_sharded(module: nn.Module) -> None:
     """Guard a module if it has sharded parameters, and only then."""
     if _partitioned(module):
         _Sharded().attach(module)
-    elif is_sharded(module):
+    elif is_sharded(module) or _ADD_ADAPTER in vars(module):
         detach(module)
+    if type(module).__module__ == "peft.peft_model" and any(map(partitions.is_partitioned, module.parameters())):
+        vars(module).setdefault(_ADD_ADAPTER, _NoAdapterCopy(module))
 
 
 def check_usable(model: nn.Module, *, takes_shards: bool, trains: bool) -> None:

@@ -39,7 +39,7 @@ def train_merge_and_reload(kind, source, task, targets, folder):
     merged.save_pretrained(folder)
     dist.barrier()
     with torch.no_grad():
-        assert torch.equal(kind.from_pretrained(folder, dtype="auto")(tokens).logits, logits)
+        assert torch.equal(hf.load(folder, kind)(tokens).logits, logits)
 
 
 @two_ranks

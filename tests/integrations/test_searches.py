@@ -3,6 +3,8 @@
 import itertools
 
 import pytest
+import transformers
+from packaging.version import Version
 
 import deepspeed_clean
 
@@ -56,6 +58,7 @@ def test_a_model_that_was_kept_from_an_earlier_run_keeps_its_weights(ranks, stag
     assert_weights(first, trained)
 
 
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5"), reason="it passes no `catch` to Optuna")
 def test_a_trial_that_fails_is_freed_too(ranks):
     deepspeed_clean.release(search(3, 1)[0])  # Loads what loads on first use.
     deepspeed_clean.patch()

@@ -14,13 +14,10 @@ from deepspeed_clean import DestroyedError, NoWeightsError, RankError
 
 from rig import hugging_face as hf
 from rig import measure
+from rig.hugging_face import load as reloaded
 from rig.leaks import assert_leaks_until_patched, mib_per_run
 from rig.setups import one_and_two_ranks, two_ranks, zero2_and_zero3
 from rig.training import assert_weights, masters, weights
-
-
-def reloaded(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
 
 
 @zero2_and_zero3
@@ -172,7 +169,8 @@ def test_the_options_reach_the_model(ranks, tmp_path):
 def test_a_trainer_whose_engine_was_destroyed_says_so_until_it_is_released(ranks, tmp_path):
     trainer = hf.trained(3)
     trained = weights(trainer.model)
-    deepspeed_clean.release(trainer.deepspeed)
+    deepspeed_clean.patch()
+    trainer.deepspeed.destroy(full=True)
     with pytest.raises(DestroyedError):
         trainer.save_model(tmp_path)
 

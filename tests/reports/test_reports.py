@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 import deepspeed_clean
-from deepspeed_clean import HoldersReport, MemoryReport, SegmentsReport, TeardownReport, WatchReport
+from deepspeed_clean import EnginesReport, HoldersReport, MemoryReport, SegmentsReport, TeardownReport, WatchReport
 from deepspeed_clean.reports import CheckReport
 
 from rig import measure
@@ -18,6 +18,7 @@ from rig.training import Setup
 SAVED = Path(__file__).parents[1] / "saved"
 KINDS = {
     "teardown": TeardownReport,
+    "engines": EnginesReport,
     "check": CheckReport,
     "memory": MemoryReport,
     "holders": HoldersReport,

@@ -176,4 +176,5 @@ def test_attribute_dictionaries_shrink_back(ranks):
     run = Setup(3).trained()
     deepspeed_clean.release(run.engine)
     sizes = [sys.getsizeof(vars(each)) for each in (*run.model.modules(), *run.model.parameters())]
-    assert max(sizes) < 900  # ZeRO-3 grows a parameter's to 1.5 KiB.
+    fresh = Setup(3).model()
+    assert max(sizes) <= 1.1 * max(sys.getsizeof(dict(vars(each).items())) for each in fresh.modules())

@@ -159,3 +159,16 @@ def test_qlora(ranks, stage):
         assert param.dtype == (torch.float32 if "lora" in name else torch.bfloat16)
         assert torch.equal(raw(param.data.bfloat16()), raw(trained[name])), name
     assert torch.allclose(model(inputs()).float(), output.float(), atol=0.05)
+
+
+@one_and_two_ranks
+def test_releasing_everything_keeps_a_quantized_policy_and_drops_its_reference(ranks):
+    policy, reference = Adapted("4-bit in bf16"), Adapted("4-bit in bf16")
+    engine, _ = train(policy, Setup(3)), train(reference, Setup(3))
+    packed, output = weights(policy)["base.weight"], engine(inputs()).detach()
+
+    deepspeed_clean.release(weights={policy: "device", reference: "discard"})
+
+    assert torch.equal(raw(policy.base.weight), raw(packed))
+    assert torch.equal(policy(inputs()), output)
+    assert not reference.base.weight.numel()

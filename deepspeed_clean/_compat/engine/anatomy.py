@@ -36,7 +36,7 @@ BORROWED = frozenset({"training_data", "training_dataloader", "collate_fn", "mpu
 
 
 def is_engine(thing: Any) -> bool:
-    return isinstance(thing, ENGINE_CLASSES)
+    return issubclass(type(thing), ENGINE_CLASSES)  # `isinstance` asks a proxy for its class, and a dead one raises.
 
 
 def model_of(engine: Any) -> nn.Module | None:

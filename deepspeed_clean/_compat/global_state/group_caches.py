@@ -62,6 +62,10 @@ def forget_hpz_group() -> None:
     setattr(groups, _HPZ, None)
 
 
+def has_had_a_world() -> bool:
+    return sys.modules["deepspeed.comm.comm"].cdb is not None
+
+
 def cached() -> set[dist.ProcessGroup]:
     holders = (groups, groups.mpu, p2p._grid, *(getattr(groups, table) for table in _EXPERT))
     return {group for holder in holders for group in groups_in(holder)}

@@ -17,7 +17,7 @@ def device_bytes(device: int) -> tuple[int, int, int]:
 
 def pinned_bytes() -> int:
     """In use and cached, which up to PyTorch 2.9 is called reserved. Before 2.7 nothing counts it, and this is 0."""
-    stats = getattr(torch._C, "_cuda_hostMemoryStats", dict)()
+    stats: dict[str, Any] = getattr(torch._C, "_cuda_hostMemoryStats", dict)()
     return int(stats.get("reserved_bytes", stats.get("allocated_bytes", {})).get("current", 0))
 
 

@@ -19,6 +19,20 @@ def shared_store(prefix: str, store: Any = None) -> Any:
     return _c10d.PrefixStore(f"deepspeed_clean/{prefix}", _c10d._get_default_store() if store is None else store)
 
 
+def store_of(group: Any) -> Any:
+    """What keeps a group's store open. Before PyTorch 2.9 that is the group itself."""
+    return group.get_group_store() if hasattr(group, "get_group_store") else group
+
+
+def next_group_number() -> int:
+    """It is the next group's name, and so the prefix of its keys in the store."""
+    return int(_c10d._world.group_count)
+
+
+def set_next_group_number(number: int) -> None:
+    _c10d._world.group_count = number
+
+
 def is_alive(group: Any) -> bool:
     return group in _c10d._world.pg_map
 

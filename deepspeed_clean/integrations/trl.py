@@ -1,0 +1,84 @@
+"""Handing a model in memory from one TRL trainer to the next, as from SFT to DPO.
+
+TRL chooses the reference model, so these only tell the user what it has chosen.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._compat import anatomy, partitions
+from ..engines import registry
+from ..weights import zero3
+
+_REFERENCE_ADAPTER = "ref"
+_OWN_REFERENCE = (
+    "To take the trained weights as the reference, pass ref_model=copy.deepcopy(model), or save the model and load it "
+    "from there."
+)
+_ELEMENTS_COMPARED = 4096
+_ROUNDING = {"rtol": 2**-7, "atol": 1e-6}  # One step of bf16.
+
+
+def _is_trls(trainer: Any, name: str = "") -> bool:
+    return any(kind.__module__.startswith("trl.") and name in ("", kind.__name__) for kind in type(trainer).__mro__)
+
+
+def _checkpoint_of(model: Any) -> str:
+    return str(getattr(getattr(model, "config", None), "_name_or_path", ""))
+
+
+def _adapters(model: Any) -> dict[str, Any]:
+    return getattr(model, "peft_config", None) or {}
+
+
+def notes(trainer: Any, model: Any) -> list[str]:
+    if _is_trls(trainer, "SFTTrainer") and not _adapters(model) and (checkpoint := _checkpoint_of(model)):
+        return [f"Given this model and no ref_model, TRL may load {checkpoint!r} as the reference. {_OWN_REFERENCE}"]
+    return []
+
+
+def advice(trainer: Any, model: Any) -> list[str]:
+    """The adapter stays: the trainer needs it to go on, and it may be the only copy of the weights before this run."""
+    adapters = _adapters(model)
+    # TRL gives its copy the same configuration object.
+    if _is_trls(trainer) and adapters.get(_REFERENCE_ADAPTER, False) is adapters.get("default"):
+        return [
+            f"TRL has left its reference adapter, {_REFERENCE_ADAPTER!r}, on the model. It would be saved with yours, "
+            f"and is in the way of the next TRL trainer. When you are done with this trainer, call "
+            f"model.delete_adapter({_REFERENCE_ADAPTER!r})."
+        ]
+    return []
+
+
+def stale_reference(trainer: Any) -> str | None:
+    """A warning, if the reference comes from the policy's checkpoint and the policy has been trained since."""
+    policy, reference = (vars(trainer).get(name) for name in ("model", "ref_model"))
+    reference = registry.model_of(reference) if anatomy.is_engine(reference) else reference
+    if not _is_trls(trainer) or policy is None or reference is None or trainer.state.global_step:
+        return None
+    if (checkpoint := _checkpoint_of(policy)) and checkpoint == _checkpoint_of(reference):
+        theirs = dict(reference.named_parameters())
+        if any(p.requires_grad and _differ(p, theirs.get(name)) for name, p in policy.named_parameters()):
+            return (
+                f"The reference model has the weights of {checkpoint!r}, and the policy has been trained since it was "
+                f"loaded from there. {_OWN_REFERENCE}"
+            )
+    return None
+
+
+def _differ(ours: nn.Parameter, theirs: nn.Parameter | None) -> bool:
+    """As far as the first elements that this rank has of both can show."""
+    if theirs is None or partitions.whole_shape(ours) != partitions.whole_shape(theirs) or theirs.is_meta:
+        return False
+    shards = {param: zero3.shard_of(param) for param in (ours, theirs) if partitions.is_partitioned(param)}
+    if len({shard.ranks for shard in shards.values()}) > 1:
+        return False
+    layout = next(iter(shards.values()), None)
+    parts = (
+        shards[p].own_elements() if p in shards else layout.own_part_of(p.data) if layout else p.data.reshape(-1)
+        for p in (ours, theirs)
+    )
+    first, second = (part[:_ELEMENTS_COMPARED].float().cpu() for part in parts)
+    return not torch.allclose(first, second, **_ROUNDING)  # type: ignore[arg-type]

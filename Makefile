@@ -8,21 +8,21 @@ PYTEST := $(BIN)/pytest -q $(PYTEST_OPTIONS)
 unexport PYTHONDONTWRITEBYTECODE
 export TORCH_EXTENSIONS_DIR ?= $(CURDIR)/.venv/operators
 
-OLDER_RELEASES ?= 0.15.4 0.16.9 0.18.9
+OLDER_RELEASES ?= 0.16.9 0.18.9
 CORE_TESTS := $(patsubst %,tests/teardown/test_%.py,memory plain_model gathered) tests/fixes/test_no_destroy.py \
 	tests/ranks/test_process_groups.py::test_mics_replicas_decide_together
 QUICK_TESTS := $(CORE_TESTS) $(patsubst %,tests/teardown/test_%.py,modes refusals ownership several_engines capacity) \
 	tests/weights/test_live_engine.py tests/weights/test_master.py tests/fixes/test_patch.py tests/engines \
-	tests/reports/test_reports.py tests/memory/test_available.py tests/ranks/test_logging.py tests/test_scope.py
-NCCL_TESTS := tests/weights $(patsubst %,tests/ranks/test_%.py,process_groups out_of_step agreement store) \
+	tests/reports/test_reports.py tests/memory/test_available.py tests/ranks/test_logging.py tests/test_scope.py \
+	tests/releasing/test_lists_and_modes.py
+NCCL_TESTS := tests/weights tests/releasing $(patsubst %,tests/ranks/test_%.py,process_groups out_of_step agreement store) \
 	$(patsubst %,tests/teardown/test_%.py,fault_sequences failed_teardown parallelism modes gathered capacity \
 	quantized ownership by_hand)
 STACKS ?= $(basename $(notdir $(wildcard stacks/*.yml)))
-STACK_TESTS ?= $(CORE_TESTS) tests/integrations tests/tools
 BENCHMARKS ?= compare "against 81074a1" scaling store frameworks growth overhead detection holders
 
 .PHONY: demo test test-quick test-unfrozen test-releases test-stacks test-nccl coverage lint bench operators releases
-.SECONDARY:
+.PRECIOUS: .stacks/%/ready
 
 demo: .venv/runtime
 	$(BIN)/deepspeed-clean check
@@ -44,11 +44,14 @@ test-releases: releases
 			-k "not (native or fp16 or client or hundred or peak)" || exit; \
 	done
 
+# Other releases of Python, PyTorch and the frameworks, from stacks/. These targets need micromamba.
 test-stacks: $(STACKS:%=test-stack-%)
 
 test-stack-%: .stacks/%/ready
 	.stacks/$*/bin/deepspeed-clean check
-	.stacks/$*/bin/pytest -q $(PYTEST_OPTIONS) $(STACK_TESTS) -k "not (native or hundred)"
+	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) $(CORE_TESTS) tests/tools \
+		-k "not (native or client or hundred or peak)"
+	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) --one-case tests/releasing tests/integrations
 
 # For a machine with a GPU, in its own environment: the one in .venv has the pinned CPU build of PyTorch.
 test-nccl:

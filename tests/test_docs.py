@@ -76,3 +76,15 @@ def test_every_link_leads_to_a_file_and_a_heading():
             assert target.exists(), (page, path)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
             assert anchor in {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}, page
+
+
+def test_the_compatibility_page_has_the_stacks_and_the_floors():
+    page, project = (ROOT / "docs/compatibility.md").read_text(), (ROOT / "pyproject.toml").read_text()
+    names = ["python", "pytorch", "deepspeed", "transformers", "accelerate", "peft", "trl", "lightning"]
+    for stack in ROOT.glob("stacks/*.yml"):
+        pins = dict(re.findall(r"- ([\w-]+)==?([\d.]+)", stack.read_text()))
+        assert f"| `{stack.stem}` | {' | '.join(pins[name] for name in names)} |" in page
+    floors = dict(re.findall(r'"(\w*)>=([\d.]+)', project))
+    titles = {"": "Python", "torch": "PyTorch", "deepspeed": "DeepSpeed", "lightning": "Lightning"}
+    for name in (*titles, "transformers", "accelerate"):
+        assert f"{titles.get(name, name)} {floors[name]}" in " ".join(page.split())

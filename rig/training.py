@@ -13,8 +13,6 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from deepspeed_clean._compat import partitions
-
 from .features import need_zero_options
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -163,6 +161,8 @@ def finish_gathers():
 @functools.cache
 def finish_every_gather():
     """The same after each such gather, for a framework's loop. Otherwise it trains on what has not yet arrived."""
+    from deepspeed_clean._compat import partitions  # Only here: the patch series is tested without the package.
+
     if partitions.waits_only_for_last_gather():
         gather = deepspeed.zero.Init._allgather_params_coalesced
 

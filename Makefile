@@ -15,11 +15,11 @@ QUICK_TESTS := $(CORE_TESTS) $(patsubst %,tests/teardown/test_%.py,modes refusal
 	tests/weights/test_live_engine.py tests/weights/test_master.py tests/fixes/test_patch.py tests/engines \
 	tests/reports/test_reports.py tests/memory/test_available.py tests/ranks/test_logging.py tests/test_scope.py \
 	tests/releasing/test_lists_and_modes.py
-NCCL_TESTS := tests/weights tests/releasing $(patsubst %,tests/ranks/test_%.py,process_groups out_of_step agreement store) \
+NCCL_TESTS := tests/weights tests/moving tests/releasing $(patsubst %,tests/ranks/test_%.py,process_groups out_of_step agreement store) \
 	$(patsubst %,tests/teardown/test_%.py,fault_sequences failed_teardown parallelism modes gathered capacity \
 	quantized ownership by_hand)
 STACKS ?= $(basename $(notdir $(wildcard stacks/*.yml)))
-BENCHMARKS ?= compare "against 81074a1" scaling store frameworks growth overhead detection holders
+BENCHMARKS ?= compare "against 81074a1" live_weights scaling store frameworks growth overhead detection holders
 
 .PHONY: demo test test-quick test-unfrozen test-releases test-stacks test-nccl coverage lint bench operators releases
 .PRECIOUS: .stacks/%/ready
@@ -51,7 +51,7 @@ test-stack-%: .stacks/%/ready
 	.stacks/$*/bin/deepspeed-clean check
 	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) $(CORE_TESTS) tests/tools \
 		-k "not (native or client or hundred or peak)"
-	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) --one-case tests/releasing tests/integrations
+	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) --one-case tests/releasing tests/integrations tests/moving
 
 # For a machine with a GPU, in its own environment: the one in .venv has the pinned CPU build of PyTorch.
 test-nccl:

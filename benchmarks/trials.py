@@ -17,6 +17,7 @@ from rig.training import device
 SIZES = {
     "tiny": (64, 128, 1, 100, 4, 10**5),
     "10M": (384, 1024, 5, 2000, 4, 10**6),
+    "100M": (768, 2048, 12, 10_000, 4, 10**7),
     "1B": (2048, 5632, 20, 32_000, 128, 5 * 10**7),
 }
 
@@ -48,7 +49,7 @@ def accelerator_for(*setup):
     return Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config_for(*setup), zero3_init_flag=False))
 
 
-def start(size, stage, offload, accelerator=None):
+def start(size, stage, offload, accelerator=None, **zero):
     """Build a model, and train it for one step."""
     width, inner, layers, vocabulary, length, _ = SIZES[size]
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": vocabulary}
@@ -59,6 +60,7 @@ def start(size, stage, offload, accelerator=None):
         handles = Handles(model, *accelerator.prepare(model, optimizer), accelerator=accelerator)
     else:
         config = config_for(size, stage, offload)
+        config["zero_optimization"] |= zero
         handles = Handles(model, *deepspeed.initialize(model=model, optimizer=optimizer, config=config)[:2])
     tokens = torch.randint(vocabulary, (1, length), device=device())
     handles.loss = handles.engine(tokens, labels=tokens).loss

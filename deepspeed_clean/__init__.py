@@ -11,6 +11,7 @@ from .errors import (
     NoWeightsError,
     OptionError,
     RankError,
+    SaveError,
     TeardownError,
 )
 from .reports import EnginesReport, HoldersReport, MemoryReport, SegmentsReport, TeardownReport, WatchReport
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from .diagnose.holders import find_holders
     from .diagnose.listing import live_engines
     from .fixes import patch, unpatch
+    from .moving import iter_weights, load_weights, save_weights
     from .releasing import release
     from .scoping import scope
     from .watching import watch
@@ -38,15 +40,19 @@ __all__ = [
     "NoWeightsError",
     "OptionError",
     "RankError",
+    "SaveError",
     "SegmentsReport",
     "TeardownError",
     "TeardownReport",
     "WatchReport",
     "find_holders",
+    "iter_weights",
     "live_engines",
+    "load_weights",
     "memory_report",
     "patch",
     "release",
+    "save_weights",
     "scope",
     "segments",
     "unpatch",
@@ -59,6 +65,9 @@ _LAZY = {
     "live_engines": ".diagnose.listing",
     "memory_report": ".diagnose.by_role",
     "segments": ".diagnose.by_segment",
+    "iter_weights": ".moving",
+    "load_weights": ".moving",
+    "save_weights": ".moving",
     "patch": ".fixes",
     "unpatch": ".fixes",
     "release": ".releasing",

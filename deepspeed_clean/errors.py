@@ -38,5 +38,9 @@ class TeardownError(DeepSpeedCleanError):
         self.report = report  # A `TeardownReport`, or None if nothing was released.
 
 
+class SaveError(DeepSpeedCleanError, OSError):
+    """The weights could not be written. An earlier save in that folder is as it was."""
+
+
 class DeepSpeedCleanWarning(UserWarning):
     """The package did something other than what the caller probably expects."""

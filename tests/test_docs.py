@@ -1,6 +1,7 @@
 """The code in the docs runs, their tables are the saved results, and their links lead somewhere."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -51,8 +52,9 @@ def test_a_frameworks_page_quotes_its_example(page):
         if page not in QUOTING
     ],
 )
-def test_a_snippet_runs_and_ends_or_watches_its_engine(ranks, snippet):
+def test_a_snippet_runs_and_does_its_job(ranks, tmp_path, snippet):
     """One that imports DeepSpeed must be a whole script. The others get what their page takes for granted."""
+    os.chdir(tmp_path)
     variables = {}
     if "import deepspeed\n" not in snippet:
         run = Setup(2).trained() if "train(" not in snippet else None
@@ -60,7 +62,8 @@ def test_a_snippet_runs_and_ends_or_watches_its_engine(ranks, snippet):
         variables["engine"] = run and run.engine
         variables["train"] = lambda model, _: variables.update(engine=Setup(2).trained(model).engine)
     exec(snippet, variables)
-    assert "destroyed" in repr(variables["engine"]) or variables["watch"].report().verdict == "steady"
+    is_done = "destroyed" in repr(variables["engine"]) or any(tmp_path.glob("*/model.safetensors"))
+    assert is_done or variables["watch"].report().verdict == "steady"
 
 
 def test_the_benchmarks_tables_are_the_saved_results():

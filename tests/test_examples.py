@@ -66,6 +66,20 @@ def test_a_trainer_example_saves_a_trained_model(ranks, tmp_path, name, needs, s
     assert_trained_from(tmp_path / "base", tmp_path / "out" / saved)
 
 
+@pytest.mark.parametrize("ranks", [2])
+def test_the_best_model_comes_back_after_training_diverges(ranks, tmp_path):
+    *before, diverged, after = map(float, re.findall(r"loss (\S+)", output_of("keep_best.py", tmp_path)))
+    assert after < min(before) and diverged > 10 * max(before)
+
+
+def test_the_generator_follows_the_policy(ranks, tmp_path):
+    for part in (hf.llama(), hf.tokenizer()):
+        part.save_pretrained(tmp_path)
+    output = output_of("weights_to_generator.py", "--model", tmp_path)
+    assert "Generated: 2 3 5 7 11 13 17 19" in output
+    assert float(output.split()[-1]) < 1e-3
+
+
 def test_the_accelerate_loop_goes_on_from_the_trained_weights(ranks):
     first, second = map(float, re.findall(r"ZeRO-\d: loss ([\d.]+)", output_of("accelerate_loop.py")))
     assert second < first

@@ -5,8 +5,21 @@ These modules say how to read or change something. When and whether to do so is 
 
 from . import accelerator, closures, pytorch
 from .accelerator import HOST
-from .engine import anatomy, auto_ep, features, half_built, methods, optimizers, orphans, roles, sharing, weak_hooks
+from .engine import (
+    anatomy,
+    auto_ep,
+    checkpoints,
+    features,
+    half_built,
+    methods,
+    optimizer_state,
+    optimizers,
+    orphans,
+    roles,
+    sharing,
+    weak_hooks,
+)
 from .global_state import group_caches, parallel, process
-from .model import modules, parameters, quantized
+from .model import modules, parameters, quantized, slices
 from .pytorch import autograd, cuda_allocator, distributed, references
 from .zero3 import blocks, coordinator, module_stack, nvme, partitions

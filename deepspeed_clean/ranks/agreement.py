@@ -5,6 +5,7 @@ The store has neither fault, so ranks agree here before each collective. The sto
 frozen, so they run on a thread that the caller can give up on.
 """
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -151,11 +152,14 @@ class RankAgreement:
         try:
             yield
         except BaseException as error:
-            call = self.call or self._call_before_interrupt()
-            if call is not None and not isinstance(error, AbsentError | RankFailedError):
-                reason = f"Rank {self.rank} failed to {action}: {type(error).__name__}: {error}"[:_LONGEST_REASON]
-                self._task(lambda: protocol.report_failure(self._store, call, reason)).wait(GRACE)
+            if not isinstance(error, AbsentError | RankFailedError):
+                self.leave(f"Rank {self.rank} failed to {action}: {type(error).__name__}: {error}")
             raise
+
+    def leave(self, reason: str) -> None:
+        """Make the other ranks raise at their next round. The first reason that any rank gives stands."""
+        if not sys.is_finalizing() and (call := self.call or self._call_before_interrupt()) is not None:
+            self._task(lambda: protocol.report_failure(self._store, call, reason[:_LONGEST_REASON])).wait(GRACE)
 
     def raise_failure(self, otherwise: str) -> NoReturn:
         """Raise what another rank is about to report from its `attempt`."""
@@ -165,6 +169,10 @@ class RankAgreement:
 
         task = self._task(lambda: reason() if poll(reason, GRACE) else None)
         raise RankFailedError((task.wait(2 * GRACE) and not task.error and task.result()) or otherwise)
+
+    def verdict_despite_interrupt(self) -> Any:
+        """That of the latest round, if it took place for the other ranks."""
+        return self.latest.result(0)[1][1] if self.latest is not None and self.latest.took_place(GRACE) else None
 
     def _call_before_interrupt(self) -> str | None:
         return self.latest.result(0)[0] if self.latest is not None and self.latest.took_place(GRACE / 2) else None

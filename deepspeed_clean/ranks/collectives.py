@@ -67,6 +67,11 @@ def state_of(group: dist.ProcessGroup) -> GroupState:
     return GroupState(issued=distributed.operations_issued(group), is_broken=group in _broken, owed=owed)
 
 
+def are_even(states: Sequence[GroupState]) -> bool:
+    """Whether a group's next collective will be the same one on each of its ranks."""
+    return all(state["issued"] == states[0]["issued"] and not state["is_broken"] for state in states)
+
+
 def are_running(groups: Collection[dist.ProcessGroup]) -> bool:
     """Whether a collective is known to be unfinished on the host. On a GPU, a synchronize tells."""
     alive = list(filter(distributed.is_alive, groups))
@@ -125,8 +130,9 @@ class Series:
         self._through: Any = None if private else group
         device = HOST if private else distributed.device_of(group)
         row_bytes = width + -width % _FLAG_BYTES + _FLAG_BYTES
-        self.rows = torch.zeros(group.size(), row_bytes, dtype=torch.uint8, device=device)
-        self._flagged_row = torch.ones_like(self.rows[0])  # Made now: later the GPU may be blocked, or full.
+        self.rows = torch.empty(group.size(), row_bytes, dtype=torch.uint8, device=device)
+        self._flagged_row = torch.empty_like(self.rows[0])  # Made now: later the GPU may be blocked, or full.
+        self.rows[:, -1], self._flagged_row[-1] = 0, 1
         self._works: list[Any] = []  # Those that have been started, and not yet looked at.
         self._launching = threading.RLock()
         self._first_number = None if private else distributed.operations_issued(group)
@@ -141,10 +147,14 @@ class Series:
             task = Task(lambda: distributed.connect_privately(*arguments))
             self._through = task.result_within(self._timeout, _late(self._timeout))
 
-    def all_gather(self) -> None:
-        """Needs every rank of the group. Sends this rank's row, and fills the others."""
-        log("waiting for all-gather %d of %d", self._launched + 1, self.count)
+    def start(self) -> None:
+        """Needs every rank of the group. Begins to send this rank's row, and to fill the others."""
+        log("starting all-gather %d of %d", self._launched + 1, self.count)
         self._run(lambda: self._launch(self.rows[self.group.rank()]), self._timeout)
+
+    def wait(self) -> None:
+        """Until the rows have been filled."""
+        log("waiting for all-gather %d of %d", self._launched, self.count)
         self._complete(self._timeout)
 
     def send_flags(self) -> None:

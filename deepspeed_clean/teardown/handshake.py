@@ -156,9 +156,7 @@ def _compare_steps(messages: dict[int, Any]) -> dict[str, Any]:
             states.setdefault(name, []).append(state)
     owed = {name: [state["owed"] for state in found if state["owed"]] for name, found in states.items()}
     return {
-        "are_even": all(
-            s["issued"] == found[0]["issued"] and not s["is_broken"] for found in states.values() for s in found
-        ),
+        "are_even": all(map(collectives.are_even, states.values())),
         "is_busy": any(message["is_busy"] for message in messages.values()),
         "is_stuck": any(message["is_stuck"] for message in messages.values()),
         "owed": {name: _widest(found) for name, found in owed.items() if found},

@@ -34,6 +34,11 @@ def by_group(sources: Sources) -> dict[dist.ProcessGroup, list[nn.Parameter]]:
     return found
 
 
+def longest_part(sources: Sequence[ShardedTensor]) -> int:
+    """The most bytes that any rank has of these tensors of one group."""
+    return max(sum(len(s.span(rank)) * s.dtype.itemsize for s in sources) for rank in range(sources[0].ranks))
+
+
 def gather(
     sources: Sources,
     wanted: Iterable[nn.Parameter],
@@ -50,7 +55,7 @@ def gather(
     """
     wholes, groups = _allocate({p: sources[p] for p in wanted if p in sources}, device), by_group(sources)
     gathers = [Gather(g, [sources[p] for p in params], agreement.timeout, private) for g, params in groups.items()]
-    with _in_step(gathers, agreement):
+    with in_step(gathers, agreement):
         agree() if agree else agreement.agree("start the gather")
         total = sum(sources[param].nbytes for params in groups.values() for param in params)
         with progress.bar("Gathering weights", total, agreement.rank) as bar:
@@ -77,7 +82,7 @@ def _targets(params: list[nn.Parameter], wholes: Wholes, on: torch.device) -> Ge
 
 
 @contextlib.contextmanager
-def _in_step(gathers: list["Gather"], agreement: RankAgreement) -> Iterator[None]:
+def in_step(gathers: list["Gather"], agreement: RankAgreement) -> Iterator[None]:
     """If this block raises once its first round has taken place, the other ranks' gathers stop too."""
     earlier = agreement.latest
     try:
@@ -128,35 +133,52 @@ def _rows(sources: Sequence[ShardedTensor], rank: int, width: int) -> Iterator[l
 
 
 class Gather:
-    """The gather of the tensors of one process group. Its buffers take what the largest does in 16 bits."""
+    """The gather of the tensors of one process group."""
 
     def __init__(
-        self, group: dist.ProcessGroup, sources: Sequence[ShardedTensor], timeout: float, private: bool
+        self,
+        group: dist.ProcessGroup,
+        sources: Sequence[ShardedTensor],
+        timeout: float,
+        private: bool,
+        widest: int | None = None,
     ) -> None:
+        """A rank sends up to `widest` bytes at once. By default the buffer takes what the largest does in 16 bits."""
         largest = 2 * max(source.shape.numel() for source in sources)
-        widest = max(min(max(largest, _SMALLEST_MESSAGE), _LARGEST_MESSAGE) // (group.size() + 1), 1)
-        longest = max(sum(len(s.span(rank)) * s.dtype.itemsize for s in sources) for rank in range(group.size()))
+        widest = widest or max(min(max(largest, _SMALLEST_MESSAGE), _LARGEST_MESSAGE) // (group.size() + 1), 1)
+        longest = longest_part(sources)
         count = -(-longest // widest)
-        self._sources, self._width = sources, -(-longest // max(count, 1))
-        self.series = Series(group, self._width, count, timeout, private)
+        width = -(-longest // max(count, 1))
+        self.series = Series(group, width, count, timeout, private)
+        plans = [_rows(sources, rank, width) for rank in range(group.size())]
+        self._messages = itertools.islice(zip(*plans, strict=False), count)
+        self._own_part = functools.lru_cache(1)(lambda index: _bytes_of(sources[index].own_elements()))
+        self._in_flight: Sequence[list[_Piece]] | None = None
+
+    def start(self) -> None:
+        """Needs every rank of the group. Starts the next all-gather, unless one is under way or none is left."""
+        if self._in_flight is None and (pieces := next(self._messages, None)) is not None:
+            rank = self.series.group.rank()
+            for piece in pieces[rank]:
+                self.series.rows[rank, piece.in_row] = self._own_part(piece.tensor)[piece.in_part]
+            self.series.start()
+            self._in_flight = pieces
 
     def run(self, wholes: Iterator[torch.Tensor | None], advance: Callable[[int], object]) -> None:
         """Needs every rank of the group. Takes one tensor to fill for each source, or None, as late as possible."""
-        rows, group = self.series.rows, self.series.group
-        plans = [_rows(self._sources, rank, self._width) for rank in range(group.size())]
-        own_part = functools.lru_cache(1)(lambda index: _bytes_of(self._sources[index].own_elements()))
         taken: list[torch.Tensor | None] = []
 
         def received(pieces: Sequence[list[_Piece]]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-            for row, sent in zip(rows, pieces, strict=True):
+            for row, sent in zip(self.series.rows, pieces, strict=True):
                 for piece in sent:
                     while len(taken) <= piece.tensor:
                         taken.append(None if (whole := next(wholes)) is None else _bytes_of(whole))
                     if (target := taken[piece.tensor]) is not None:
                         yield target[piece.in_whole], row[piece.in_row]
 
-        for pieces in itertools.islice(zip(*plans, strict=False), self.series.count):
-            for piece in pieces[group.rank()]:
-                rows[group.rank(), piece.in_row] = own_part(piece.tensor)[piece.in_part]
-            self.series.all_gather()
+        self.start()
+        while (pieces := self._in_flight) is not None:
+            self.series.wait()
             advance(sum(target.nbytes for target in transfer.copy(received(pieces))))
+            self._in_flight = None
+            self.start()

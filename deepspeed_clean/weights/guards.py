@@ -1,6 +1,9 @@
 """Hooks that stop a model without whole weights from being run, or from being saved as empty tensors."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 from torch import nn
@@ -11,6 +14,8 @@ from ..errors import NoWeightsError
 # `torch.save` and `deepcopy` look this method up on the instance.
 _COPY = "__reduce_ex__"
 _ADD_ADAPTER = "add_adapter"
+
+_is_listing = ContextVar("is_listing", default=False)
 
 
 class _Guard:
@@ -47,7 +52,7 @@ class _Sharded(_Guard):
     def __call__(self, module: nn.Module, *args: Any) -> None:
         params = _partitioned(module)
         served = modules.has_zero3_engine(module) or all(map(partitions.is_gathered, params))
-        if not served or any(map(partitions.is_transposed, params)):
+        if not (served or _is_listing.get()) or any(map(partitions.is_transposed, params)):
             self.refuse()
 
 
@@ -84,6 +89,16 @@ def detach(module: nn.Module) -> None:
     if isinstance(_guard_of(module), _Guard):
         pytorch.remove_module_hooks(module, lambda hook: isinstance(hook, _Guard))
         del vars(module)[_COPY]
+
+
+@contextmanager
+def listing_names() -> Iterator[None]:
+    """In this block a sharded model gives its `state_dict`, to a caller that will not take the empty values."""
+    token = _is_listing.set(True)
+    try:
+        yield
+    finally:
+        _is_listing.reset(token)
 
 
 def forbid_discarded(module: nn.Module) -> None:

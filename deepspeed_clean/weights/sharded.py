@@ -18,6 +18,7 @@ class ShardedTensor:
     dtype: torch.dtype
     device: torch.device | None  # None: the part is not in memory as it is, and reading it makes a copy.
     group: dist.ProcessGroup | None  # None: the only part is here.
+    write: Callable[[torch.Tensor], object] | None = None  # Takes new values for this rank's elements, flat.
 
     @property
     def nbytes(self) -> int:

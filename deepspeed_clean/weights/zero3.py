@@ -1,5 +1,6 @@
 """ZeRO-3 parameters: describing their shards, writing gathered copies back, and changing the shards."""
 
+import dataclasses
 import functools
 from collections.abc import Container, Sequence
 from typing import Any
@@ -14,8 +15,19 @@ from .sharded import ShardedTensor
 def shard_of(param: Any) -> ShardedTensor:
     stored, (part_numel, shape) = partitions.shard(param), partitions.extent(param)
     dtype, device = (stored.dtype, stored.device) if partitions.is_in_memory(param) else (param.dtype, None)
-    read = functools.partial(partitions.read_shard, param)
-    return ShardedTensor(read, part_numel, 0, shape, dtype, device, partitions.group_of(param))
+    read, write = functools.partial(partitions.read_shard, param), functools.partial(partitions.write_shard, param)
+    return ShardedTensor(read, part_numel, 0, shape, dtype, device, partitions.group_of(param), write)
+
+
+def current_part_of(param: Any) -> ShardedTensor:
+    """Like the shard, but read from the parameter's gathered copy while there is one. That may have been edited."""
+    stored = shard_of(param)
+
+    def read() -> torch.Tensor:
+        is_whole = partitions.is_gathered(param) and partitions.has_its_shape(param) and gathers_exactly(param)
+        return stored.own_part_of(param.data) if is_whole and param.dtype == stored.dtype else stored.read()
+
+    return dataclasses.replace(stored, read=read)
 
 
 def gathers_exactly(param: Any) -> bool:

@@ -28,6 +28,15 @@ def test_a_fit_leaves_only_its_weights(ranks, stage):
     assert mib_per_run(lambda: run(release=False), runs=1) > 10
 
 
+def test_a_trainer_gives_and_takes_weights_without_being_released(ranks):
+    trainer = lit.fitted(3)
+    halved = {name: tensor / 2 for name, tensor in deepspeed_clean.iter_weights(trainer, device="cpu")}
+    deepspeed_clean.load_weights(trainer, halved)
+    deepspeed_clean.release(trainer)
+    model = trainer.lightning_module
+    assert_weights(model, {name: halved[name] for name, _ in model.named_parameters()})
+
+
 @zero2_and_zero3
 def test_with_only_the_patch_a_dropped_trainer_frees_its_engine(ranks, stage):
     assert_leaks_until_patched(lambda: lit.fitted(stage))

@@ -68,12 +68,21 @@ def finish_checkpoint(engine: Any) -> None:
         engine._commit_decoupled_checkpoint()
 
 
-def finish_updates(engine: Any) -> None:
-    """Let weight updates that are under way land, and take temporary changes out of the weights."""
+def wait_for_updates(engine: Any) -> None:
     optimizer = vars(engine).get("optimizer")
     for name in ("_wait_for_offload_copies", "_wait_for_pending_state_updates", "_bucketwise_wait_inflight_updates"):
         if anatomy.wrapper_of(engine) and hasattr(type(optimizer), name):
             getattr(optimizer, name)()
+
+
+def is_generating(engine: Any) -> bool:
+    """Whether a hybrid engine has rearranged its weights for its inference kernels."""
+    return bool(vars(engine).get("_inference_containers") and not engine.module.training)
+
+
+def finish_updates(engine: Any) -> None:
+    """Let weight updates that are under way land, and take temporary changes out of the weights."""
+    wait_for_updates(engine)
     for container in vars(engine).get("_inference_containers", ()):
         container.transform_for_training()
     if vars(engine).get("is_lora_fused") and anatomy.stage_of(engine) < 3:

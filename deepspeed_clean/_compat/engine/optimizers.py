@@ -41,7 +41,7 @@ def master_parts(wrapper: dict[str, Any]) -> Iterator[Part]:
         yield from map(Part, wrapper["fp16_groups"], wrapper[name])
     elif name == _UNFUSED:
         for params, copies in zip(wrapper["fp16_groups"], wrapper[name], strict=False):
-            yield from (Part([param], copy.data.contiguous()) for param, copy in zip(params, copies, strict=True))
+            yield from (Part([param], copy.data) for param, copy in zip(params, copies, strict=True))
     else:
         # `_hp_mapping` is no guide: it ignores the order that `round_robin_gradients` gives the flat buffer.
         groups = wrapper["round_robin_bit16_groups" if name == _ZERO12 else "bf16_groups"]

@@ -1,6 +1,7 @@
 """Quantized layers. Their dtype does not say what their bytes mean, and they keep tensors outside their slots."""
 
-from collections.abc import Container, Iterable, Iterator
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -75,3 +76,47 @@ def forget_side_tensors(holder: Any) -> None:
         vars(state["state"]).update(
             {name: None for name, value in vars(state["state"]).items() if torch.is_tensor(value)}
         )
+
+
+def is_bitsandbytes(layer: nn.Module) -> bool:
+    return any(kind.__module__.startswith("bitsandbytes.") for kind in type(layer).__mro__)
+
+
+def _row_scales(layer: Any) -> torch.Tensor:
+    scales: torch.Tensor = layer.state.SCB if layer.state.SCB is not None else layer.weight.SCB
+    return scales
+
+
+def dequantized_shape(layer: Any, packed_shape: torch.Size) -> torch.Size:
+    """Of a bitsandbytes layer, as the next two."""
+    state = vars(layer.weight).get("quant_state")
+    return packed_shape if state is None else torch.Size(state.shape)
+
+
+def dequantize(layer: Any, packed: torch.Tensor) -> torch.Tensor:
+    """In fp32. `packed` stands for the layer's weight, which may be sharded."""
+    if (state := vars(layer.weight).get("quant_state")) is None:
+        return packed.float() * _row_scales(layer).to(packed.device)[:, None] * (1 / 127)
+    values: torch.Tensor = sys.modules["bitsandbytes"].functional.dequantize_4bit(
+        packed.to(state.absmax.device), state
+    )
+    return values.to(packed.device, torch.float32)
+
+
+def has_whole_copy(layer: Any) -> bool:
+    """An 8-bit layer computes with one, even under ZeRO-3."""
+    return _INT8_COPY in vars(layer.weight)
+
+
+def loader(layer: Any, saved: dict[str, torch.Tensor]) -> Callable[[], object]:
+    """What gives the layer the side tensors in these entries of a `state_dict`, and its copy of the weight."""
+    if (old := vars(layer.weight).get("quant_state")) is not None:
+        state = type(old).from_dict({n: t for n, t in saved.items() if n.startswith("weight.")}, old.absmax.device)
+        if tuple(state.shape) != tuple(old.shape):
+            raise ValueError(f"it was quantized from the shape {tuple(state.shape)}, not {tuple(old.shape)}")
+        return lambda: [vars(holder).update(quant_state=state) for holder in (layer, layer.weight)]
+    copies = [copy for copy in (layer.state.CB, layer.weight.CB) if copy is not None and copy.numel()]
+    pairs = [(_row_scales(layer), saved["SCB"]), *((copy, saved["weight"]) for copy in copies)]
+    if saved["SCB"].shape != _row_scales(layer).shape:
+        raise ValueError(f"it has scales of shape {tuple(saved['SCB'].shape)}")
+    return lambda: [target.data.copy_(values) for target, values in pairs]

@@ -34,6 +34,12 @@ def read_file(path: str | Path, dtype: torch.dtype, start: int, numel: int) -> t
     return values.view(dtype)
 
 
+def _write_file(path: str | Path, start: int, values: torch.Tensor) -> None:
+    with open(path, "r+b") as file:
+        file.seek(start * values.element_size())
+        file.write(values.cpu().view(torch.uint8).numpy().data)
+
+
 def swapper_of(param: torch.Tensor) -> Any:
     return vars(param).get("nvme_swapper")
 
@@ -49,6 +55,20 @@ def read_shard(param: Any) -> torch.Tensor:
         in_buffer: torch.Tensor = stored.data.clone()
         return in_buffer
     return read_file(swapper.id_to_path[param.ds_id], swapper.dtype, 0, stored.ds_numel)
+
+
+def write_shard(param: Any, values: torch.Tensor) -> None:
+    finish_transfers([param])
+    if param.ds_tensor.status == PartitionedParamStatus.AVAILABLE:
+        param.ds_tensor.data[: len(values)] = values
+    _write_file(param.nvme_swapper.id_to_path[param.ds_id], 0, values.to(param.nvme_swapper.dtype))
+
+
+def write_master(wrapper: dict[str, Any], flat: Any, start: int, values: torch.Tensor) -> None:
+    if flat.numel():
+        flat.data[start : start + len(values)] = values
+    if flat.ds_id in wrapper["optimizer_swapper"].swap_params_info:  # A small group stays in memory.
+        _write_file(master_file(wrapper, flat), start, values.to(flat.dtype))
 
 
 def mark_in_memory(param: Any) -> None:

@@ -116,6 +116,19 @@ def read_shard(param: Any) -> torch.Tensor:
     return values.view(-1)
 
 
+def write_shard(param: Any, values: torch.Tensor) -> None:
+    """In place, up to the padding."""
+    if nvme.is_on_disk(param):
+        nvme.write_shard(param, values)
+    else:
+        shard(param).data.view(-1)[: len(values)] = values
+
+
+def drop_secondary_shard(param: torch.Tensor) -> None:
+    """hpZ makes a new one in the next forward pass, as it does after each step."""
+    vars(param)["ds_secondary_tensor"] = None
+
+
 def prefetch_registries(modules: Iterable[nn.Module]) -> list[MutableMapping[Any, Any]]:
     """The tables that map a parameter in flight to the handle of its gather."""
     found = [vars(module).get("ds_inflight_param_registry") for module in modules]

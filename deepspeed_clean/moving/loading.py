@@ -1,0 +1,159 @@
+"""`load_weights()`: read and check everything, agree, and only then write."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from .._compat import HOST, anatomy, optimizer_state, partitions, quantized
+from ..errors import DeepSpeedCleanError, DeepSpeedCleanWarning, DoesNotFitError, OptionError, RankError
+from ..integrations import peft_adapters
+from ..memory import available
+from ..ranks import DEFAULT_TIMEOUT, RankAgreement, hosts, seconds_in
+from ..reports import format_bytes
+from ..weights import listing, progress
+from ..weights.listing import Weight
+from ..weights.staging import Staging
+from . import sources, subject
+from .matching import Matcher, Unmatched
+from .subject import Subject
+
+Source = str | os.PathLike[str] | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+
+_SAMPLE = 16  # Elements of each parameter, by which the ranks see whether they have the same source.
+
+
+def load_weights(
+    thing: Any,
+    source: Source,
+    reset_optimizer: bool = False,
+    strict: bool = True,
+    *,
+    timeout: float | timedelta = DEFAULT_TIMEOUT,
+) -> Unmatched:
+    """Needs every rank, each with the same source. Replaces the weights, their shards and their master copies.
+
+    Args:
+        thing: An engine, a model, a transformers or TRL Trainer, an Accelerator, a Lightning Trainer or Fabric.
+        source: A mapping or pairs of names and whole tensors, a safetensors or PyTorch file, or a folder of them.
+        reset_optimizer: Make the optimizer and the loss scale as new. The learning rate and its scheduler stay.
+        strict: Refuse a source that lacks some of the model's names, or has others.
+        timeout: How many seconds to wait for the other ranks at any one point.
+    """
+    subject.check_flags(reset_optimizer=reset_optimizer, strict=strict)
+    timeout, found = seconds_in(timeout), subject.of(thing)
+    weights = found.weights(timeout)
+    is_shared = found.engines or any(map(partitions.is_partitioned, found.model.parameters()))
+    agreement = RankAgreement(
+        range(hosts.world_size() if is_shared else 0), timeout, "load_weights()", channel="load/"
+    )
+    with agreement.attempt("load the weights"), torch.inference_mode(False), torch.no_grad():
+        found.wait_for_updates(timeout)
+        subject.meet(agreement, f"load_weights({reset_optimizer=}, {strict=})", subject.layout_of(weights), ())
+        try:
+            _check_engines(found, reset_optimizer)
+            load = _Load(found, weights, reset_optimizer, timeout)
+            unmatched = load.read(source, strict)
+        except (OptionError, DoesNotFitError) as error:
+            raise type(error)(f"{error} Nothing was changed.") from error.__cause__
+        _write_on_all_ranks(load, agreement)
+        agreement.agree("finish loading")
+    return unmatched
+
+
+def _check_engines(found: Subject, reset_optimizer: bool) -> None:
+    for engine in found.engines:
+        if anatomy.wrapper_of(engine).get("zenflow"):
+            raise OptionError("ZenFlow keeps updates under way that would overwrite the loaded weights.")
+        if reset_optimizer and (obstacle := optimizer_state.obstacle_to_reset(engine)):
+            raise OptionError(f"The optimizer cannot be reset: {obstacle}.")
+        for kind in optimizer_state.unknown_kinds(engine) if reset_optimizer else ():
+            message = f"Only the `state` of {kind} is reset. Whatever else it has learnt stays."
+            warnings.warn(message, DeepSpeedCleanWarning, stacklevel=3)
+
+
+def _write_on_all_ranks(load: "_Load", agreement: RankAgreement) -> None:
+    """Once the round has taken place the other ranks write. So this one does too, wherever it is interrupted."""
+    earlier, checksum, is_agreed = agreement.latest, load.checksum(), False
+    try:
+        is_agreed = agreement.agree("write the weights", checksum, lambda sums: len(set(sums.values())) == 1)
+        if is_agreed:
+            load.write()
+    except BaseException:
+        if is_agreed or (agreement.latest is not earlier and agreement.verdict_despite_interrupt()):
+            try:
+                load.write()
+            except (OSError, RuntimeError) as error:
+                raise DeepSpeedCleanError(
+                    f"The weights are partly loaded; call load_weights again. {error}"
+                ) from error
+        raise
+    if not is_agreed:
+        raise RankError("The ranks were given different weights. Nothing was changed.")
+
+
+class _Load:
+    def __init__(self, found: Subject, weights: Sequence[Weight], reset_optimizer: bool, timeout: float) -> None:
+        self._found, self._weights, self._reset_optimizer = found, weights, reset_optimizer
+        self._staging = Staging(found.model, found.engines, timeout, rounds_masters=reset_optimizer)
+        self._samples: dict[str, Any] = {}
+        self._loaders: list[Callable[[], object]] = []
+        plain = listing.namer(found.model)
+        layers = ((path, module) for path, module in found.model.named_modules() if quantized.is_bitsandbytes(module))
+        self._layers = {plain(path): module for path, module in layers if quantized.layers_among([module])}
+        self._by_layer: dict[str, dict[str, torch.Tensor]] = {}
+
+    def read(self, source: Source, strict: bool) -> Unmatched:
+        model, room = self._found.model, available.for_this_rank()
+        matcher, first_names = Matcher(model, self._weights), dict[Weight, str]()
+        with progress.bar("Loading weights", sum(weight.nbytes for weight in self._weights), hosts.rank()) as bar:
+            for name, weight, tensor in matcher.match(sources.pairs(source, peft_adapters.active(model))):
+                first = first_names.setdefault(weight, name)
+                if not self._take(weight, tensor.detach()):
+                    raise OptionError(f"{first!r} and {name!r} are one tied weight, and differ in the source.")
+                if self._staging.nbytes > room:
+                    raise DoesNotFitError(f"This rank's part of the weights needs over the {format_bytes(room)} free.")
+                bar.update(weight.nbytes)
+        unmatched = matcher.unmatched(strict)
+        self._staging.finish_prefetches()
+        lacking = {self._layer_of(name): name for name in unmatched.missing_keys if not name.endswith("bias")}
+        for path, saved in self._by_layer.items():
+            try:
+                if path in lacking:
+                    raise ValueError(f"the source lacks {lacking[path]!r}")
+                self._loaders.append(quantized.loader(self._layers[path], saved))
+            except (KeyError, ValueError) as error:
+                raise OptionError(f"The quantized layer {path!r} cannot be loaded: {error}.") from error
+        return unmatched
+
+    def _layer_of(self, name: str) -> str | None:
+        while name and name not in self._layers:
+            name = name.rpartition(".")[0]
+        return name if name in self._layers else None
+
+    def _take(self, weight: Weight, tensor: torch.Tensor) -> bool:
+        self._samples[weight.name] = weight.kind == "parameter" and tensor.reshape(-1)[:_SAMPLE].tolist()
+        path = self._layer_of(weight.name) if weight.is_packed and weight.tensor is not None else None
+        if path is not None:
+            name = weight.name.removeprefix(path).removeprefix(".")
+            is_needed = weight.kind == "derived" or quantized.has_whole_copy(self._layers[path])
+            self._by_layer.setdefault(path, {}).update({name: tensor.to(HOST, copy=True)} if is_needed else {})
+        if weight.kind != "derived":
+            return self._staging.add(weight, tensor)
+        if path is None and weight.tensor is not None and not tensor.to(weight.tensor).equal(weight.tensor):
+            raise OptionError(f"{weight.name!r} is no parameter or buffer, so it cannot take a new value.")
+        return True
+
+    def checksum(self) -> int:
+        return subject.checksum(sorted(self._samples.items()))
+
+    def write(self) -> None:
+        """It can be repeated."""
+        for loader in self._loaders:
+            loader()
+        self._staging.write()
+        for engine in self._found.engines if self._reset_optimizer else ():
+            optimizer_state.reset(engine)

@@ -1,0 +1,98 @@
+"""New values for a running model. They are first copied aside, so that writing them depends on nothing else."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._compat import HOST, anatomy, partitions, pytorch
+from ..engines import registry
+from ..errors import OptionError
+from ..ranks import streams
+from . import masters, splits, zero3
+from .listing import Weight
+from .sharded import ShardedTensor
+
+
+class Staging:
+    """What this rank needs of each new weight: for the parameter or its shard, its gathered copy and its masters."""
+
+    def __init__(self, model: nn.Module, engines: Sequence[Any], timeout: float, *, rounds_masters: bool) -> None:
+        """With `rounds_masters`, a master weight gets the value of the 16-bit one, as in a new engine."""
+        self._params = [*model.parameters(), *(param for each in engines for param in anatomy.parameters_of(each))]
+        self._modules = [module for root in (model, *engines) for module in registry.modules_in(root)]
+        self._masters: list[Mapping[Any, ShardedTensor]] = [masters.copies_in(engine) for engine in engines]
+        self._timeout, self._rounds_masters, self.nbytes = timeout, rounds_masters, 0
+        self._gathered: dict[torch.Tensor, torch.Tensor | None] = {}  # For each sharded one, a new gathered copy.
+        self._writes: dict[Weight, list[tuple[Callable[[torch.Tensor], object], torch.Tensor]]] = {}
+
+    def finish_prefetches(self) -> None:
+        """A prefetch would deliver old values after the new ones. With gloo, waiting for one blocks."""
+        registries = partitions.prefetch_registries(self._modules)
+        in_flight = [p for p in self._params if partitions.is_partitioned(p) and partitions.is_in_flight(p)]
+
+        def finish() -> None:
+            for param in in_flight:
+                partitions.finish_prefetch(param, registries)
+
+        if in_flight:
+            complaint = "A prefetch did not arrive: the ranks are out of step. Nothing was changed."
+            streams.task(finish).result_within(self._timeout, complaint)
+
+    def add(self, weight: Weight, whole: torch.Tensor) -> bool:
+        """Reads no more of `whole` than it must. False if the weight has been given other values before."""
+        if (tensor := weight.tensor) is None:
+            return True
+        is_sharded = partitions.is_partitioned(tensor)
+        if not pytorch.is_ordinary(tensor) or (is_sharded and partitions.is_quantized(tensor)):
+            raise OptionError(f"{weight.name!r} is quantized by torchao or ZeRO++, and cannot be written in place.")
+        values = splits.own_part(weight, whole.detach())
+        writes: list[tuple[Any, torch.Tensor]] = []
+        if is_sharded:
+            shard = zero3.shard_of(tensor)
+            writes.append((shard.write, _copy(weight, shard.own_part_of(values), tensor.dtype)))
+        if not is_sharded:
+            writes.append((functools.partial(_overwrite, tensor), _copy(weight, values, tensor.dtype)))
+        elif tensor not in self._gathered:
+            self._gathered[tensor] = _copy(weight, values, tensor.dtype) if partitions.is_gathered(tensor) else None
+        for master in (found[tensor] for found in self._masters if tensor in found):
+            # No wider than the source: writing widens it.
+            dtype = tensor.dtype if self._rounds_masters or whole.dtype == tensor.dtype else master.dtype
+            writes.append((master.write, _copy(weight, master.own_part_of(values), dtype)))
+        self.nbytes += sum(values.nbytes for _, values in writes)
+        earlier = self._writes.setdefault(weight, writes)
+        return earlier is writes or all(_are_same(old[1], new[1]) for old, new in zip(earlier, writes, strict=True))
+
+    def write(self) -> None:
+        """It can be repeated."""
+        for writes in self._writes.values():
+            for write, values in writes:
+                write(values)
+        for param, whole in self._gathered.items():  # Reading the source may have gathered or released some.
+            if whole is not None and partitions.is_gathered(param) and partitions.has_its_shape(param):
+                _overwrite(param, whole)
+            elif partitions.is_gathered(param):
+                zero3.repartition(param, write=False)
+        for param in filter(partitions.is_partitioned, self._params):
+            partitions.drop_secondary_shard(
+                param
+            )  # Of all: DeepSpeed takes the first of a batch to speak for the rest.
+        streams.Synchronization().ends_within(self._timeout)  # DeepSpeed gathers on another stream.
+
+
+def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    tensor.data.copy_(values)
+
+
+def _copy(weight: Weight, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    copy = values.to(HOST, dtype, copy=True, memory_format=torch.contiguous_format)
+    is_narrower = weight.can_cast and torch.finfo(dtype).max < torch.finfo(values.dtype).max / 2
+    if is_narrower and copy.isinf().sum() > values.isinf().sum().cpu():
+        raise OptionError(f"{weight.name!r} has values that are too large for {dtype}.")
+    return copy
+
+
+def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -19,7 +19,7 @@ NCCL_TESTS := tests/weights tests/moving tests/releasing $(patsubst %,tests/rank
 	$(patsubst %,tests/teardown/test_%.py,fault_sequences failed_teardown parallelism modes gathered capacity \
 	quantized ownership by_hand)
 STACKS ?= $(basename $(notdir $(wildcard stacks/*.yml)))
-BENCHMARKS ?= compare "against 81074a1" live_weights scaling store frameworks growth overhead detection holders
+BENCHMARKS ?= compare "against 81074a1" live_weights roll_back scaling store frameworks growth overhead detection holders
 
 .PHONY: demo test test-quick test-unfrozen test-releases test-stacks test-nccl coverage lint bench operators releases
 .PRECIOUS: .stacks/%/ready
@@ -51,7 +51,7 @@ test-stack-%: .stacks/%/ready
 	.stacks/$*/bin/deepspeed-clean check
 	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) $(CORE_TESTS) tests/tools \
 		-k "not (native or client or hundred or peak)"
-	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) --one-case tests/releasing tests/integrations tests/moving
+	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) --one-case tests/releasing tests/integrations tests/moving tests/parking
 
 # For a machine with a GPU, in its own environment: the one in .venv has the pinned CPU build of PyTorch.
 test-nccl:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .diagnose.holders import find_holders
     from .diagnose.listing import live_engines
     from .fixes import patch, unpatch
-    from .moving import iter_weights, load_weights, save_weights
+    from .moving import iter_weights, load_weights, save_weights, snapshot
     from .releasing import release
     from .scoping import scope
     from .watching import watch
@@ -55,6 +55,7 @@ __all__ = [
     "save_weights",
     "scope",
     "segments",
+    "snapshot",
     "unpatch",
     "watch",
 ]
@@ -68,6 +69,7 @@ _LAZY = {
     "iter_weights": ".moving",
     "load_weights": ".moving",
     "save_weights": ".moving",
+    "snapshot": ".moving",
     "patch": ".fixes",
     "unpatch": ".fixes",
     "release": ".releasing",

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -61,8 +62,13 @@ def test_a_snippet_runs_and_does_its_job(ranks, tmp_path, snippet):
         variables = {"deepspeed_clean": deepspeed_clean, "model": run.model if run else Setup(2).model()}
         variables["engine"] = run and run.engine
         variables["train"] = lambda model, _: variables.update(engine=Setup(2).trained(model).engine)
+        variables["steps_taken"] = taken = []
+        variables["edit"] = lambda engine: (replace(run).train(), taken.append(engine.global_steps))
     exec(snippet, variables)
     is_done = "destroyed" in repr(variables["engine"]) or any(tmp_path.glob("*/model.safetensors"))
+    if "point" in variables:
+        assert variables["engine"].global_steps == run.steps < variables["steps_taken"][-1]
+        return
     assert is_done or variables["watch"].report().verdict == "steady"
 
 

@@ -17,6 +17,7 @@ from .engine import (
     orphans,
     roles,
     sharing,
+    training_state,
     weak_hooks,
 )
 from .global_state import group_caches, parallel, process

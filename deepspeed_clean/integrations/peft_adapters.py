@@ -17,6 +17,9 @@ from .framework import imported
 
 _PREFIX = "base_model.model."
 
+# What a layer knows about its adapters, besides their weights.
+MODULE_STATE = ("merged_adapters", "_caches", "_disable_adapters", "_active_adapter", "active_adapter", "scaling")
+
 
 def _is_peft_model(model: Any) -> bool:
     return isinstance(model, imported("peft.peft_model:PeftModel"))
@@ -31,6 +34,11 @@ def active(model: Any) -> str | None:
     if not names_of(model):
         return None
     return str(model.active_adapters[0] if _is_peft_model(model) else model.active_adapters()[0])
+
+
+def merged(model: torch.nn.Module) -> list[list[str]]:
+    """For each layer, the adapters that are merged into its base weights."""
+    return [list(vars(module).get("merged_adapters", ())) for module in model.modules()]
 
 
 def folder_of(adapter: str, folder: Path) -> Path:

@@ -14,6 +14,9 @@ import torch
 from ..weights.listing import Weight
 from .framework import imported
 
+# A rotary embedding with dynamic scaling changes these together with its buffer.
+MODULE_STATE = ("max_seq_len_cached", "attention_scaling")
+
 
 def _is_pretrained(model: Any) -> bool:
     return isinstance(model, imported("transformers.modeling_utils:PreTrainedModel"))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._compat import HOST, anatomy, optimizer_state, partitions, quantized
-from ..errors import DeepSpeedCleanError, DeepSpeedCleanWarning, DoesNotFitError, OptionError, RankError
+from ..errors import DeepSpeedCleanWarning, DoesNotFitError, OptionError, RankError
 from ..integrations import peft_adapters
 from ..memory import available
 from ..ranks import DEFAULT_TIMEOUT, RankAgreement, hosts, seconds_in
@@ -59,7 +59,9 @@ def load_weights(
             unmatched = load.read(source, strict)
         except (OptionError, DoesNotFitError) as error:
             raise type(error)(f"{error} Nothing was changed.") from error.__cause__
-        _write_on_all_ranks(load, agreement)
+        advice = "The weights are partly loaded; call load_weights again."
+        if not agreement.commit("write the weights", load.checksum(), load.write, advice):
+            raise RankError("The ranks were given different weights. Nothing was changed.")
         agreement.agree("finish loading")
     return unmatched
 
@@ -73,26 +75,6 @@ def _check_engines(found: Subject, reset_optimizer: bool) -> None:
         for kind in optimizer_state.unknown_kinds(engine) if reset_optimizer else ():
             message = f"Only the `state` of {kind} is reset. Whatever else it has learnt stays."
             warnings.warn(message, DeepSpeedCleanWarning, stacklevel=3)
-
-
-def _write_on_all_ranks(load: "_Load", agreement: RankAgreement) -> None:
-    """Once the round has taken place the other ranks write. So this one does too, wherever it is interrupted."""
-    earlier, checksum, is_agreed = agreement.latest, load.checksum(), False
-    try:
-        is_agreed = agreement.agree("write the weights", checksum, lambda sums: len(set(sums.values())) == 1)
-        if is_agreed:
-            load.write()
-    except BaseException:
-        if is_agreed or (agreement.latest is not earlier and agreement.verdict_despite_interrupt()):
-            try:
-                load.write()
-            except (OSError, RuntimeError) as error:
-                raise DeepSpeedCleanError(
-                    f"The weights are partly loaded; call load_weights again. {error}"
-                ) from error
-        raise
-    if not is_agreed:
-        raise RankError("The ranks were given different weights. Nothing was changed.")
 
 
 class _Load:

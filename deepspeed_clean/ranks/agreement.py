@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from .._compat import distributed
+from ..errors import DeepSpeedCleanError
 from . import hosts, protocol
 from .deadlines import GRACE, Task, log, poll
 from .protocol import AbsentError, Participant, RankFailedError
@@ -145,6 +146,26 @@ class RankAgreement:
         if len(topics) > 1:
             raise RankFailedError(f"The ranks are making different calls: {topics}. Make the same one on each.")
         return verdict
+
+    def commit(self, topic: str, message: Any, write: Callable[[], None], if_broken: str) -> bool:
+        """Needs every rank. If all have the same message they write, and otherwise none does. Returns which.
+
+        Once the round has taken place the others write. So this rank does too, wherever it is interrupted, and for
+        that `write` must bear being repeated.
+        """
+        earlier, is_agreed = self.latest, False
+        try:
+            is_agreed = self.agree(topic, message, lambda messages: len(set(messages.values())) == 1)
+            if is_agreed:
+                write()
+        except BaseException:
+            if is_agreed or (self.latest is not earlier and self.verdict_despite_interrupt()):
+                try:
+                    write()
+                except (OSError, RuntimeError) as error:
+                    raise DeepSpeedCleanError(f"{if_broken} {error}") from error
+            raise
+        return bool(is_agreed)
 
     @contextmanager
     def attempt(self, action: str) -> Iterator[None]:

@@ -29,17 +29,7 @@ class Staging:
         self._writes: dict[Weight, list[tuple[Callable[[torch.Tensor], object], torch.Tensor]]] = {}
 
     def finish_prefetches(self) -> None:
-        """A prefetch would deliver old values after the new ones. With gloo, waiting for one blocks."""
-        registries = partitions.prefetch_registries(self._modules)
-        in_flight = [p for p in self._params if partitions.is_partitioned(p) and partitions.is_in_flight(p)]
-
-        def finish() -> None:
-            for param in in_flight:
-                partitions.finish_prefetch(param, registries)
-
-        if in_flight:
-            complaint = "A prefetch did not arrive: the ranks are out of step. Nothing was changed."
-            streams.task(finish).result_within(self._timeout, complaint)
+        zero3.finish_prefetches(self._params, self._modules, self._timeout)
 
     def add(self, weight: Weight, whole: torch.Tensor) -> bool:
         """Reads no more of `whole` than it must. False if the weight has been given other values before."""

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from .._compat import accelerator, anatomy, distributed, nvme, partitions
 from ..memory import transfer
+from ..ranks import streams
 from .sharded import ShardedTensor
 
 
@@ -34,6 +35,20 @@ def gathers_exactly(param: Any) -> bool:
     """Whether a copy that DeepSpeed gathered by itself is as good as the shards, and so safe to write back."""
     doubts = (partitions.is_gathered_inexactly, partitions.is_transposed, partitions.may_still_be_arriving)
     return not any(doubt(param) for doubt in doubts)
+
+
+def finish_prefetches(params: Iterable[Any], modules: Iterable[Any], timeout: float) -> None:
+    """Before writing: a prefetch would deliver old values after the new ones. With gloo, waiting for one blocks."""
+    registries = partitions.prefetch_registries(modules)
+    in_flight = [param for param in params if partitions.is_partitioned(param) and partitions.is_in_flight(param)]
+
+    def finish() -> None:
+        for param in in_flight:
+            partitions.finish_prefetch(param, registries)
+
+    if in_flight:
+        complaint = "A prefetch did not arrive: the ranks are out of step. Nothing was changed."
+        streams.task(finish).result_within(timeout, complaint)
 
 
 def repartition(param: Any, *, write: bool) -> None:

@@ -1,9 +1,10 @@
-"""Random sequences of training, clean-ups by hand, faults and teardowns never lose a weight or hang a rank.
+"""Random sequences of training, roll-backs, clean-ups by hand, faults and teardowns lose no weight and hang no rank.
 
-A longer run: `FAULT_SEEDS=1000:1200 pytest -n auto tests/test_fault_sequences.py`.
+A longer run: `FAULT_SEEDS=1000:1200 pytest -n auto tests/teardown/test_fault_sequences.py`.
 """
 
 import contextlib
+import functools
 import os
 import random
 import time
@@ -65,6 +66,7 @@ class Story:
         master = self.draw("master", [False, False, True]) and run.steps > 0 and setup.stage > 0
         expected = (masters if master else weights)(run.model)
 
+        self.draw("detour", [self.nothing, self.roll_back, self.load_again])(run)
         self.draw("then", [self.nothing, self.fail_in_training, self.nothing])(run)
         if clean_up := self.draw("by hand", [None, None, None, self.random.choice(by_hand.ALL)]):
             if master and clean_up is not by_hand.drop_optimizer:  # The others may let the masters go.
@@ -79,6 +81,27 @@ class Story:
 
     def nothing(self, run):
         pass
+
+    def roll_back(self, run):
+        self.point = deepspeed_clean.snapshot(run.model)  # It is still held during the teardown.
+        run.train(1)
+        self.with_and_without_fault(self.point.restore)
+
+    def load_again(self, run):
+        saved = dict(deepspeed_clean.iter_weights(run.model, master=run.setup.stage > 0))
+        run.train(1)
+        self.with_and_without_fault(functools.partial(deepspeed_clean.load_weights, run.model, saved))
+
+    def with_and_without_fault(self, call):
+        fault, failing = self.draw("fault", ["Ctrl-C", "out of memory"]), self.some_ranks()
+        with (
+            within(2 * TIMEOUT),
+            contextlib.suppress(KeyboardInterrupt, torch.OutOfMemoryError, DeepSpeedCleanError),
+            at_event(self.draw("at", range(1, 4000)) * (self.rank in failing), FAULTS[fault]),
+        ):
+            call(timeout=TIMEOUT)
+        from_all()
+        call(timeout=60)
 
     def fail_in_training(self, run):
         plant = raising(torch.OutOfMemoryError)

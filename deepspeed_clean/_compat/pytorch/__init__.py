@@ -139,6 +139,11 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not torch._is_functional_tensor(tensor) and torch._C._has_storage(tensor)
 
 
+def names_of_inner_tensors(wrapper: Any) -> list[str]:
+    """The attributes in which a subclass such as torchao's keeps its values; none if it does not say."""
+    return list(wrapper.__tensor_flatten__()[0]) if hasattr(wrapper, "__tensor_flatten__") else []
+
+
 def has_storage_of(tensor: torch.Tensor, nbytes: int) -> bool:
     """At least. Asking a tensor for its storage makes a Python object that stays, so small ones are not asked."""
     if type(tensor) is torch.Tensor and tensor.numel() * tensor.element_size() < nbytes and not tensor._is_view():

@@ -196,5 +196,9 @@ def left_gathered(params: Iterable[Any]) -> list[Any]:
     return [param for param in params if getattr(param, "ds_status", None) is whole and not param.ds_persist]
 
 
+def is_persistent(param: Any) -> bool:
+    return bool(param.ds_persist)
+
+
 def is_in_use(param: Any) -> bool:
     return bool(param.ds_active_sub_modules)

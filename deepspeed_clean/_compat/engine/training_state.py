@@ -1,0 +1,142 @@
+"""Where an engine keeps what decides its later training, and what among that is only machinery."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Collection, Iterator
+from enum import Enum
+from types import ModuleType
+from typing import Any
+
+import torch
+from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+from deepspeed.runtime import lr_schedules
+from deepspeed.runtime.activation_checkpointing import checkpointing
+from torch import nn
+
+from .. import closures
+from ..model import quantized
+from ..zero3 import nvme, partitions
+from . import anatomy, features
+
+_OF_ENGINES = (
+    *("optimizer", "basic_optimizer", "lr_scheduler", "torch_autocast_z0_gradscaler"),
+    *("global_steps", "global_samples", "micro_steps", "skipped_steps", "gas_boundary_ctr"),
+    *("_is_gradient_accumulation_boundary", "_unmanaged_backward_count", "_step_applied"),
+    *("_global_grad_norm", "losses", "enable_backward_allreduce", "pipeline_enable_backward_allreduce"),
+    *("progressive_layer_drop", "curriculum_scheduler_legacy", "random_ltd_scheduler", "block_eigenvalue"),
+)
+OF_MODULES = ("training", "_buffers", "_non_persistent_buffers_set")
+OF_TENSORS = (
+    *("ds_tensor", "ds_quant_scale", "grad_accum", "_hp_mapping", "_hp_grad", "stale", "ds_grad_is_ready"),
+    *("quant_state", "CB", "SCB"),
+)
+DEEP = frozenset({"state", "quant_state"})  # Under these, objects of any library are state.
+SCHEDULERS = (
+    torch.optim.lr_scheduler.LRScheduler,
+    torch.optim.lr_scheduler.ReduceLROnPlateau,
+    *(lr_schedules.WarmupLR, lr_schedules.WarmupCosineLR, lr_schedules.OneCycle, lr_schedules.LRRangeTest),
+)
+
+_STATEFUL = (torch.optim.Optimizer, torch.amp.GradScaler, *SCHEDULERS)
+_NEVER_STATEFUL = (nn.Module, type, ModuleType, Enum)
+# The modules of DeepSpeed whose objects configure, measure, communicate or prefetch.
+_MACHINERY = re.compile(r"config|timer|monitor|\.comm\b|topology|parameter_offload|partition(ed)?_param")
+_SCRATCH = frozenset(
+    {
+        "ipg_buffer",
+        "_DeepSpeedZeroOptimizer_Stage3__ipg_bucket_flat_buffer",
+        "temp_grad_buffer_for_cpu_offload",
+        "temp_grad_buffer_for_gpu_offload",
+    }
+)
+_NEGLIGIBLE = 2**-30  # A power of beta that is lost when it is taken from 1 in fp32.
+
+
+def roots(engine: Any) -> list[tuple[Any, Collection[str] | None]]:
+    scheduler = vars(engine).get("lr_scheduler")  # It can be of any class.
+    own = [(scheduler, None)] if hasattr(scheduler, "__dict__") else []
+    return [*own, (engine, _OF_ENGINES), (checkpointing.get_cuda_rng_tracker(), ("states_",))]
+
+
+def of_quantized_layer(module: nn.Module) -> Collection[str]:
+    return ("state", "quant_state") if quantized.is_bitsandbytes(module) else ()
+
+
+def is_machinery(name: str) -> bool:
+    return name.endswith("_hooks") or name.startswith("_deepspeed_clean")
+
+
+def is_scratch(holder: Any, name: str) -> bool:
+    """Whether the tensors under this attribute are written before they are read in each backward pass."""
+    return name in _SCRATCH or (name == "buffer" and type(holder).__name__ in ("IPGBucket", "IPGBucketZ3"))
+
+
+def holds_state(thing: Any, is_deep: bool) -> bool:
+    kind = type(thing)
+    if issubclass(kind, _STATEFUL):
+        return True
+    if issubclass(kind, _NEVER_STATEFUL) or callable(thing) or type(getattr(thing, "__dict__", None)) is not dict:
+        return False
+    return is_deep or (closures.is_deepspeeds(kind) and not _MACHINERY.search(kind.__module__))
+
+
+def obstacle(engine: Any) -> str | None:
+    """Why this engine's state cannot be copied or written now."""
+    wrapper = anatomy.wrapper_of(engine)
+    if wrapper.get("swap_optimizer") or any(map(nvme.is_on_disk, anatomy.parameters_of(engine))):
+        return "it keeps state on NVMe"
+    if (
+        wrapper.get("zenflow")
+        or features.workers_of(engine)
+        or "reflow" in type(vars(engine).get("optimizer")).__module__
+    ):
+        return "ZenFlow, SuperOffload and Reflow keep state in workers of their own"
+    if vars(engine).get("_deepcompile_active") or vars(engine).get("_deepcompile_native_initialized"):
+        return "DeepCompile keeps state in C++"
+    if wrapper.get("offloaded_states"):
+        return "its state is offloaded; call reload_states() first"
+    if features.is_generating(engine):
+        return "it has rearranged its weights to generate; call engine.train() first"
+    if vars(engine).get("inside_no_sync_ctxt") or vars(engine).get("_inside_coalesce_grad_reduction"):
+        return "its gradients are being held back; leave the no_sync() or coalesce_grad_reduction() block first"
+    return None
+
+
+def has_unreduced_gradients(engine: Any) -> bool:
+    """As after a backward pass that raised."""
+    return any(partitions.is_partitioned(p) and p.grad is not None for p in anatomy.trained_parameters(engine))
+
+
+def rewind_native_optimizers(engine: Any) -> None:
+    """Adam's CPU kernels keep the powers of their betas in C++, and multiply them at each step.
+
+    After a jump in the step they call `pow`, which rounds differently. So take them through the steps again.
+    """
+    for optimizer, update in _native_adams(engine):
+        groups = optimizer.param_groups
+        steps = [int(state["step"]) for state in optimizer.state.values() if "step" in state]
+        last, betas = max(steps, default=0), groups[-1]["betas"]
+        is_felt = max(betas) > 0 and last * math.log(max(betas)) > math.log(_NEGLIGIBLE)
+        # Older releases call `pow` when a step has several tensors.
+        for step in (*(range(last + 1) if is_felt else [last]), *steps[1:2]):
+            update(step, betas)
+
+
+def _native_adams(engine: Any) -> Iterator[tuple[Any, Callable[[int, Any], object]]]:
+    """Each with a function that updates one element of no importance."""
+    tensors = list(torch.zeros(4, 1, dtype=torch.float32, device="cpu"))
+    for part in anatomy.parts_of(engine).values():
+        if isinstance(part, DeepSpeedCPUAdam):
+            yield part, functools.partial(_update_cpu_adam, part, tensors)
+        elif isinstance(part, FusedAdam) and part._dummy_overflow_buf.is_cpu:
+            yield part, functools.partial(_update_fused_adam, part, tensors)
+
+
+def _update_cpu_adam(optimizer: Any, tensors: list[torch.Tensor], step: int, betas: Any) -> None:
+    optimizer.ds_opt_adam.adam_update(optimizer.opt_id, step, 0.0, *betas, 1.0, 0.0, False, *tensors)
+
+
+def _update_fused_adam(optimizer: Any, tensors: list[torch.Tensor], step: int, betas: Any) -> None:
+    flag, mode = optimizer._dummy_overflow_buf, optimizer.adam_w_mode
+    optimizer.multi_tensor_adam(1, flag, [[each] for each in tensors], 0.0, *betas, 1.0, step, mode, 0, 0.0)

@@ -1,0 +1,1 @@
+"""Copies of an engine's state, from which it can be put back as it was."""

@@ -1,0 +1,97 @@
+"""The saved bytes of a storage. The storage is not kept alive: it is made again if the engine has dropped it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .._compat import HOST
+from ..errors import DoesNotFitError
+from ..memory import available, transfer
+from ..reports import format_bytes
+
+
+class View(NamedTuple):
+    """Where a tensor lies in its storage."""
+
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "View":
+        return cls(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+    def span(self) -> tuple[int, int]:
+        """From its first byte to beyond its last."""
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        return self.offset * self.dtype.itemsize, (self.offset + last + 1) * self.dtype.itemsize
+
+    def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self[1:])
+
+
+class SavedStorage:
+    """Only what the engine's tensors view is saved. The rest of a storage may be someone else's."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self.reference, self.device, self.size = StorageWeakRef(storage), storage.device, storage.nbytes()
+        self._is_pinned = tensor.is_cpu and tensor.is_pinned()
+        self._views: set[View] = set()
+        self._pieces: list[View] = []
+        self._copies: list[torch.Tensor] = []
+
+    def include(self, view: View) -> None:
+        if view.shape.numel() and view.span()[1] <= self.size:  # A storage may have been resized to nothing.
+            self._views.add(view)
+
+    def spans(self) -> list[tuple[int, int]]:
+        merged: list[tuple[int, int]] = []
+        for start, end in sorted(view.span() for view in self._views):
+            if merged and start <= merged[-1][1]:
+                merged[-1] = merged[-1][0], max(merged[-1][1], end)
+            else:
+                merged.append((start, end))
+        return merged
+
+    def fill(self, storage: torch.UntypedStorage, copies: Iterator[torch.Tensor]) -> None:
+        self._pieces = [View(torch.uint8, start, torch.Size([end - start]), (1,)) for start, end in self.spans()]
+        self._copies = list(transfer.copy((next(copies), piece.on(storage)) for piece in self._pieces))
+
+    def allocate(self) -> torch.UntypedStorage:
+        """What was not saved is scratch space, or padding."""
+        return torch.zeros(
+            self.size, dtype=torch.uint8, device=self.device, pin_memory=self._is_pinned
+        ).untyped_storage()
+
+    def write(self, storage: torch.UntypedStorage) -> None:
+        self.reference = StorageWeakRef(storage)
+        list(transfer.copy(zip((piece.on(storage) for piece in self._pieces), self._copies, strict=True)))
+
+
+def sizes(saved: Iterable[SavedStorage], to_host: bool) -> list[tuple[torch.device, int]]:
+    """The place and the bytes of each copy. What is on the host stays there."""
+    return [(HOST if to_host else each.device, end - start) for each in saved for start, end in each.spans()]
+
+
+def fill(pairs: Sequence[tuple[SavedStorage, torch.UntypedStorage]], to_host: bool) -> None:
+    wanted = sizes((saved for saved, _ in pairs), to_host)
+    copies: Iterator[torch.Tensor] = (torch.empty(size, dtype=torch.uint8, device=place) for place, size in wanted)
+    if all(place == HOST for place, _ in wanted):
+        copies = transfer.paged_in(copies)
+    for saved, storage in pairs:
+        saved.fill(storage, copies)
+    next(copies, None)  # Ends its threads.
+
+
+def check_room(wanted: Iterable[tuple[torch.device, int]]) -> None:
+    needed = Counter[torch.device]()
+    for place, size in wanted:
+        needed[place] += size
+    for place, size in needed.items():
+        if size > (room := available.for_this_rank() if place == HOST else available.on_device(place)):
+            raise DoesNotFitError(f"The snapshot needs {format_bytes(size)} on {place}; {format_bytes(room)} is free.")

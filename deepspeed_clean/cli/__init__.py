@@ -3,10 +3,12 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from .. import __version__
 from ..errors import DeepSpeedCleanError
-from . import check, run
+from ..reports.base import printable
+from . import check, run, show
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,9 +22,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "run":
             watch = "remedy" if arguments.remedy else "watch" if arguments.watch else ""
             run.run(arguments.script, [*from_launcher, *passed_on], is_module=arguments.module, watch=watch)
+        if arguments.command == "show":
+            print(show.run(arguments.files, arguments.plot))
+            return 0
         report = check.run()
     except DeepSpeedCleanError as error:
-        print(f"deepspeed-clean: {error}", file=sys.stderr)
+        message = printable(str(error)) if arguments.command == "show" else error  # It quotes names from outside.
+        print(f"deepspeed-clean: {message}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -45,6 +51,10 @@ def _parser() -> argparse.ArgumentParser:
     summary = "train and destroy real engines on this machine, stock beside patched, and show the memory left"
     checking = commands.add_parser("check", help=summary, description=summary)
     checking.add_argument("--json", action="store_true", help="print the result as JSON")
+    summary = "print saved reports; several of one kind, such as each rank's, side by side"
+    showing = commands.add_parser("show", help=summary, description=summary)
+    showing.add_argument("files", metavar="FILE", nargs="+", type=Path, help="JSON from a report's model_dump_json()")
+    showing.add_argument("--plot", metavar="PICTURE", type=Path, help="also draw them, to a .png or .svg file")
     summary = "run an unchanged script with patch() on"
     running = commands.add_parser(
         "run", help=summary, description=summary, usage="%(prog)s [-h] [--watch] [--remedy] [-m] SCRIPT [ARGS ...]"

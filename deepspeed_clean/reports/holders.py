@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from .base import Record
+from .base import Record, printable
 
 # Where a chain starts: at a variable of the program, in C++, or in a cycle that awaits collection.
 HolderKind = Literal["python", "native", "garbage"]
@@ -15,7 +15,7 @@ class Holder(Record):
     path: str
 
     def __str__(self) -> str:
-        return f"{self.path}, which is garbage that gc.collect() frees" if self.kind == "garbage" else self.path
+        return printable(self.path) + ", which is garbage that gc.collect() frees" * (self.kind == "garbage")
 
 
 class HoldersReport(Record):
@@ -28,7 +28,7 @@ class HoldersReport(Record):
     seconds: float
 
     def __str__(self) -> str:
-        lines = [f"{'Holders' if self.holders else 'Found no holder'} of {self.subject}"]
+        lines = [f"{'Holders' if self.holders else 'Found no holder'} of {printable(self.subject)}"]
         lines += [f"  {holder}" for holder in self.holders]
         if not self.complete:
             lines.append(f"The search stopped after {self.seconds:.1f} s; there may be more. Pass a longer timeout.")

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DeepSpeedCleanError, OptionError
+from .base import printable
 
 PathOrNone = str | os.PathLike[str] | None
 MIB = 2**20
+_TALLEST = 40  # Inches.
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _STYLES: dict[str, dict[str, Any]] = {
     "weights": {"color": "#0072B2"},
@@ -39,13 +41,15 @@ def check_path(path: PathOrNone) -> None:
 def _new_figure(path: PathOrNone, height: float) -> Iterator[Any]:
     """A figure that is saved at the end of the block, if there is a path."""
     try:
+        from matplotlib import rc_context
         from matplotlib.figure import Figure  # Not pyplot, which would keep every figure alive.
     except ImportError:
         raise DeepSpeedCleanError("Drawing needs matplotlib: pip install 'deepspeed-clean[plot]'.") from None
-    figure = Figure(figsize=(10, height), layout="constrained")
-    yield figure
-    if path is not None:
-        figure.savefig(path, dpi=110)
+    with rc_context({"text.parse_math": False}):  # Users' names may have dollar signs.
+        figure = Figure(figsize=(10, height), layout="constrained")
+        yield figure
+        if path is not None:
+            figure.savefig(path, dpi=110)
 
 
 def draw_segments(bars: Sequence[tuple[str, Counter[str]]], title: str, path: PathOrNone) -> Any:
@@ -58,7 +62,7 @@ def draw_segments(bars: Sequence[tuple[str, Counter[str]]], title: str, path: Pa
                 starts = [left[row] for row in rows]
                 axes.barh(rows, [widths[row] for row in rows], left=starts, label=part.replace("_", " "), **style)
                 left = [start + width for start, width in zip(left, widths, strict=True)]
-        axes.set_yticks(range(len(bars)), [label for label, _ in bars], fontsize=8, parse_math=False)
+        axes.set_yticks(range(len(bars)), [printable(label) for label, _ in bars], fontsize=8, parse_math=False)
         axes.set(xlabel="MiB", xlim=(0, 1.01 * max(left)), ylim=(len(bars) - 0.4, -0.6))
         axes.spines[["top", "right"]].set_visible(False)
         figure.suptitle(title, fontsize=11)
@@ -87,3 +91,31 @@ def draw_timeline(
         axes.set_xlabel("step")
         figure.suptitle(title, fontsize=11)
     return figure
+
+
+def draw_timelines(timelines: Mapping[str, Sequence[Mapping[str, int]]], path: PathOrNone) -> None:
+    """A panel for each counter, with a line for each name."""
+    every = [point for points in timelines.values() for point in points]
+    counters = [name for each in _PANELS.values() for name in each if any(point[name] for point in every)] or ["rss"]
+    with _new_figure(path, 1 + 1.8 * len(counters)) as figure:
+        panels = figure.subplots(len(counters), sharex=True, squeeze=False)[:, 0]
+        for axes, counter in zip(panels, counters, strict=True):
+            for points in timelines.values():
+                axes.plot([point["step"] for point in points], [point[counter] / MIB for point in points])
+            axes.set(ylabel=f"{counter.replace('_', ' ')}, MiB")
+            axes.spines[["top", "right"]].set_visible(False)
+        axes.set_xlabel("step")
+        figure.legend(axes.lines, list(timelines), loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+
+
+def draw_sizes(sizes: Mapping[str, Mapping[str, int]], rows: Sequence[str], path: PathOrNone) -> None:
+    """A group of bars for each row, with a bar for each name."""
+    with _new_figure(path, min(1.5 + 0.15 * len(rows) * (len(sizes) + 1), _TALLEST)) as figure:
+        axes, height = figure.subplots(), 0.8 / len(sizes)
+        for number, each in enumerate(sizes.values()):
+            places = [row - 0.4 + (number + 0.5) * height for row in range(len(rows))]
+            axes.barh(places, [each.get(row, 0) / MIB for row in rows], height)
+        axes.set_yticks(range(len(rows)), list(map(printable, rows)), fontsize=9)
+        axes.set(xlabel="MiB", ylim=(len(rows) - 0.5, -0.5))
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.legend(axes.containers, list(sizes), loc="outside lower center", ncols=4, frameon=False, fontsize=9)

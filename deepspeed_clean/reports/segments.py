@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ..errors import DeepSpeedCleanError
 from . import plots
-from .base import Record, Role, format_bytes, format_table
+from .base import Record, Role, format_bytes, format_table, printable
 
 _SEGMENTS_SHOWN = 5
 _BARS = 24
@@ -44,7 +44,7 @@ class Segment(Record):
         named = [f"{owner.name} ({owner.role}, {format_bytes(owner.nbytes)})" for owner in self.owners[:2]]
         if rest := self.allocated - sum(owner.nbytes for owner in self.owners[:2]):
             named.append(f"{format_bytes(rest)} in {'other' if named else 'unnamed'} blocks")
-        cause = ", ".join(named) or ("its private pool" if self.private_pool else "nothing")
+        cause = printable(", ".join(named)) or ("its private pool" if self.private_pool else "nothing")
         return f"{format_bytes(self.stranded)} of a {format_bytes(self.size)} segment is stranded by {cause}"
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from .base import Place, Readings, Record, Role, format_bytes, format_table
+from .base import Place, Readings, Record, Role, format_bytes, format_table, printable
 
 Placement = Literal["device", "cpu", "rank0", "sharded", "discard"]
 
@@ -22,7 +22,7 @@ class Survivor(Record):
     def __str__(self) -> str:
         holder = f", held by {self.holder}" if self.holder else ""
         stranded = f"; its segment strands {format_bytes(self.stranded)}" if self.stranded else ""
-        return f"{self.name}, {format_bytes(self.nbytes)} ({self.place}){holder}{stranded}"
+        return printable(f"{self.name}, {format_bytes(self.nbytes)} ({self.place}){holder}{stranded}")
 
 
 class TeardownReport(Record):
@@ -59,6 +59,6 @@ class TeardownReport(Record):
         ]
         if hidden:
             lines.append(f"still referenced: {len(hidden)} more, {format_bytes(sum(s.nbytes for s in hidden))}")
-        lines += [f"failed: {step}" for step in self.failed_steps]
-        lines += [f"note: {note}" for note in self.notes]
+        lines += [f"failed: {printable(step)}" for step in self.failed_steps]
+        lines += [f"note: {printable(note)}" for note in self.notes]
         return "\n".join(lines)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ..errors import DeepSpeedCleanError
 from . import plots
-from .base import Record, format_bytes
+from .base import Record, format_bytes, printable
 
 Verdict = Literal[
     "steady",
@@ -43,7 +43,7 @@ class Finding(Record):
         if self.cured:
             return f"{lines[0]}; cured"
         if self.holder is not None:
-            lines.append(f"  held by {self.holder}")
+            lines.append(f"  held by {printable(self.holder)}")
         if self.steps_left is not None:
             lines.append(f"  At this rate memory runs out in about {self.steps_left:,} steps.")
         return "\n".join([*lines, *textwrap.wrap(self.advice, 110, initial_indent="  ", subsequent_indent="  ")])
@@ -117,7 +117,8 @@ class WatchReport(Record):
     def __str__(self) -> str:
         ranks = f"{len(self.ranks)} ranks" if len(self.ranks) > 1 else f"rank {self.ranks[0]}"
         title = f"Memory over {self.steps:,} step{'s' * (self.steps != 1)} on {ranks}: {self.verdict}"
-        return "\n".join([title, *map(str, (*self.findings, *self.actions)), *(f"note: {n}" for n in self.notes)])
+        notes = (f"note: {printable(note)}" for note in self.notes)
+        return "\n".join([title, *map(str, (*self.findings, *self.actions)), *notes])
 
 
 def verdict_of(findings: Sequence[Finding]) -> Verdict:

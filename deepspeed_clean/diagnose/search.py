@@ -60,8 +60,15 @@ class Search:
     def _explore_unreached(self, rest: list[Any], argument: Any) -> None:
         # A call with `*args` or `**kwargs` keeps its arguments in a tuple on the interpreter's stack.
         self._walk.close([each for each in rest if type(each) is tuple and len(each) == 1 and each[0] is argument])
-        roots = [each for each in _held_outside(rest) if id(each) not in self._walk.origins]
-        self._explore("native", [(f"C++ code{paths.anonymous(each)}", each) for each in roots])
+        goals = list(self._walk.found.values())  # They have been reached, and not looked into.
+        roots = [each for each in _held_outside(rest, goals) if id(each) not in self._walk.origins]
+        # C++ holds a tensor's hooks for that tensor, which may be a member. So those come after the members.
+        tensors = (each for each in rest if issubclass(type(each), references.TENSOR))
+        of_tensors = {id(found) for tensor in tensors for _, found in references.of_tensor(tensor)}
+        for starts in ([each for each in roots if id(each) not in of_tensors], roots):
+            starts = [each for each in starts if id(each) not in self._walk.origins]
+            self._explore("native", [(f"C++ code{paths.anonymous(each)}", each) for each in starts])
+            self._pass_over_members()
         # Garbage has no roots. A chain tells most if it starts from an object of a class of the program's.
         for starts in ([each for each in rest if not issubclass(type(each), _UNTELLING)], rest):
             self._explore("garbage", [("", each) for each in starts if id(each) not in self._walk.origins])
@@ -105,6 +112,15 @@ class Search:
         walk.explore(lambda: False)
         self._hits_read = len(walk.hits)
 
+    def _pass_over_members(self) -> None:
+        """What belongs to something that is held is no garbage, and does not hold it by referring back to it."""
+        walk = self._walk
+        held = [each for each in walk.found.values() if self._holders[walk.goals[id(each)]]]
+        if self._is_open():
+            walk.admit_roots(list(filter(gc.is_tracked, gc.get_referents(*held))))
+            walk.explore(lambda: False)
+            self._hits_read = len(walk.hits)
+
     def _add_unexplained(self) -> None:
         """Compare PyTorch's own counts with the references that the walk has seen."""
         walk = self._walk
@@ -141,9 +157,9 @@ def _program_variables() -> list[tuple[str, Any]]:
     return [(name + paths.GLOBALS, space) for name, space in spaces] + roots
 
 
-def _held_outside(objects: list[Any]) -> list[Any]:
-    """Those with more references than the objects themselves account for. The collector finds its roots so."""
-    inside = Counter(map(id, gc.get_referents(*objects)))
+def _held_outside(objects: list[Any], others: list[Any]) -> list[Any]:
+    """Those with more references than they and the others account for. The collector finds its roots so."""
+    inside = Counter(map(id, gc.get_referents(*objects, *others)))
     probe: list[Any] = [[]]
     ours = next(map(sys.getrefcount, probe))
     counts = list(map(sys.getrefcount, objects))

@@ -151,6 +151,28 @@ def test_a_stock_engines_leak_is_explained(ranks):
     assert all(path.startswith("C++ code") for path in paths(optimizer)) and paths(optimizer)
 
 
+@over(Setup(0), Setup(2), Setup(3))
+@pytest.mark.parametrize("patched", [False, True])
+def test_an_engines_own_members_do_not_hold_it(ranks, setup, patched):
+    if patched:
+        deepspeed_clean.patch()
+    engine = setup.trained().engine
+    found = [path for path in paths(weakref.ref(engine)) if patched or "FWD_MODULE_STACK" not in path]
+    assert found == ["<local engine of test_an_engines_own_members_do_not_hold_it()>"]
+
+
+def test_what_refers_back_is_a_holder_only_if_something_else_holds_it(train):
+    train.model = nn.Identity()
+    train.model.logger = Logger(train.model)
+    model = weakref.ref(train.model)
+    assert paths(model) == ["train.model"]
+
+    train.weight = torch.ones(1, requires_grad=True).clone()
+    train.weight.grad_fn.register_hook(lambda *_, logger=train.model.logger: None)
+    first, second = paths(model)
+    assert first == "train.model" and second.startswith("C++ code") and second.endswith(".last")
+
+
 def test_an_engine_in_the_last_traceback(ranks):
     def cell():
         engine = Setup(3).start().engine

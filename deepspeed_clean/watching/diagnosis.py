@@ -106,13 +106,14 @@ class Diagnosis:
             for cause in self.causes.values()
             if self._has_stopped(cause) and not self._is_cured(cause)
         ]
+        doubts = [] if findings else filter(None, [self._growth.doubt()])
         return WatchReport(
             verdict=verdict_of(findings),
             steps=self.steps,
             ranks=(self.rank,),
             findings=tuple(findings),
             actions=tuple(self._remedies.actions() if self._remedies else ()),
-            notes=(*stopped, *(self._remedies.notes if self._remedies else ()), *self.notes),
+            notes=(*stopped, *(self._remedies.notes if self._remedies else ()), *self.notes, *doubts),
             timeline=self._timeline.points(),
         )
 
@@ -144,7 +145,7 @@ class Diagnosis:
     def _has_stopped(self, cause: Cause) -> bool:
         if cause.kind is Kind.GATHERED and cause.trace is None:
             return self._gathered.has_stopped()
-        return cause.trace is not None and self._growth.trend.has_stopped(*cause.trace)
+        return cause.trace is not None and self._growth.has_stopped(*cause.trace)
 
     def _rooms_now(self) -> dict[bool, int]:
         """By whether it is the GPU's: what is left at the peak of a step."""

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import mmap
 import os
+import random
 import tempfile
 
 import psutil
@@ -230,7 +231,8 @@ def test_a_healthy_run_is_steady(ranks, setup, size):
         run.engine, 70, size=size, remedy=True, after_forward=lambda x: scalars.append(x.detach())
     )
 
-    assert (report.verdict, report.steps, report.actions, report.notes, warnings) == ("steady", 70, (), (), [])
+    assert (report.verdict, report.steps, report.actions, warnings) == ("steady", 70, (), [])
+    assert all(note.startswith(("Too few steps to judge: memory rose", "The heap is slow")) for note in report.notes)
 
 
 def test_batches_that_grow_through_the_run_are_no_leak(ranks):
@@ -259,3 +261,25 @@ def test_growth_that_ends_is_steady_again(ranks):
         train(engine, 40, after_step=lambda _: queue.append(block()))
     assert watch.report().verdict == "steady"
     assert "queue" in watch.report().notes[0]
+
+
+def fragmented_heap():
+    """As a data set leaves it when it is shuffled and filtered."""
+    documents = [bytes(600 + number % 400) for number in range(400_000)]
+    random.Random(0).shuffle(documents)
+    return documents[::2]
+
+
+@pytest.mark.parametrize("verdict", ["live-tensors", "host-heap"])
+def test_a_leak_on_a_fragmented_heap(ranks, verdict):
+    make = {"live-tensors": lambda: torch.ones(2**12), "host-heap": lambda: bytearray(MIB)}[verdict]
+    engine, _documents, history = Setup(2).trained(depth=1).engine, fragmented_heap(), []
+    report, _ = watched(engine, 300, size=lambda _: 4, after_step=lambda _: history.append(make()))
+    assert report.verdict == verdict and "history" in report.holder
+
+
+def test_steady_says_when_it_has_not_seen_enough(ranks):
+    engine, history = Setup(2).trained().engine, []
+    for steps, doubt in ((5, "growth takes about 30"), (20, "memory rose lately")):
+        report, _ = watched(engine, steps, after_step=lambda _: history.append(block()))
+        assert report.verdict == "steady" and doubt in report.notes[-1]

@@ -12,10 +12,12 @@ from ...memory import readings
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 # Counting malloc's bytes walks its free lists, which costs more than all else. So it is done only as often as this
-# share of the time allows; but unless that is very slow, at least once in the shortest window.
+# share of the time allows; but at least once in the shortest window, or if that is very slow, as on a fragmented heap,
+# once in this share of the steps so far. That is often enough for the longest windows, and seldom in a long run.
 _AFFORDABLE_SHARE = 0.001
 _VERY_SLOW = 0.001
 _MOST_SKIPPED = 3
+_SHARE_OF_STEPS = 0.2
 
 
 class Device(NamedTuple):
@@ -43,7 +45,13 @@ class Sampler:
         self.gpu = device if device.type == "cuda" and torch.cuda.is_initialized() else None
         self.rss = self.mapped = self._transferred = 0
         self._heap: int | None = None
-        self._heap_due, self._skipped, self._is_slow = 0.0, 0, False
+        self._heap_due, self._is_slow = 0.0, False
+        self._steps = self._counted_at = self._last_gap = 0
+
+    @property
+    def heap_gap(self) -> int:
+        """How many steps have lately had the same reading of the heap."""
+        return max(self._last_gap, self._steps - self._counted_at)
 
     def device(self) -> Device:
         if self.gpu is None:
@@ -51,9 +59,19 @@ class Sampler:
         return Device(*cuda_allocator.device_bytes(self.gpu.index), cuda_allocator.pinned_bytes())
 
     def sample(self, device: Device, graphs: int) -> Sample:
+        """Once in each step."""
+        self._steps += 1
+        most_skipped = max(_MOST_SKIPPED, _SHARE_OF_STEPS * self._steps * self._is_slow)
+        is_due = time.perf_counter() >= self._heap_due or self._steps - self._counted_at > most_skipped
+        return self._sample(device, graphs, is_due)
+
+    def exact_sample(self, graphs: int = 0) -> Sample:
+        """Reads every counter afresh, whatever it costs."""
+        return self._sample(self.device(), graphs, True)
+
+    def _sample(self, device: Device, graphs: int, with_heap: bool) -> Sample:
         self.rss, self.mapped = (int(pages) * _PAGE for pages in _read("/proc/self/statm").split()[1:3])
-        self._skipped += 1
-        if time.perf_counter() >= self._heap_due or (self._skipped > _MOST_SKIPPED and not self._is_slow):
+        if with_heap:
             self._count_heap()
             self._transferred = _transferred()
         anonymous = self.rss - self.mapped
@@ -62,17 +80,13 @@ class Sampler:
         heap = anonymous if self._heap is None else self._heap
         return Sample(device.allocated, device.pinned, heap, anonymous, files, sys.getrefcount(torch.Tensor), graphs)
 
-    def exact_sample(self, graphs: int = 0) -> Sample:
-        """Reads every counter afresh, whatever it costs."""
-        self._heap_due = 0.0
-        return self.sample(self.device(), graphs)
-
     def _count_heap(self) -> None:
         started = time.thread_time()
         self._heap = readings.malloc_bytes()
         cost = time.thread_time() - started
         self._heap_due = time.perf_counter() + cost / _AFFORDABLE_SHARE
-        self._skipped, self._is_slow = 0, cost > _VERY_SLOW
+        self._last_gap, self._counted_at = self._steps - self._counted_at or self._last_gap, self._steps
+        self._is_slow = cost > _VERY_SLOW
 
 
 def _read(path: str) -> bytes:

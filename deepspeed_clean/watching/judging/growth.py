@@ -5,7 +5,7 @@ from ..evidence.sampling import Sample, Sampler
 from .causes import Cause
 from .comparison import KIB, MIB
 from .investigation import Change, Investigation, Waiting
-from .trend import Rise, Trend
+from .trend import SHORTEST, Rise, Trend
 
 # The rise that starts an investigation. After each, a counter must rise twice as much for the next, so noise and
 # caches that fill are investigated only a few times in any run.
@@ -20,6 +20,7 @@ _FIRST_BARS = {
 # While the number of tensors stays level, less than this is the libraries' own bookkeeping.
 _WITHOUT_TENSORS = 2 * MIB
 _BAR_GROWTH = 2
+_FEWEST_STEPS = 3 * SHORTEST  # For a rise.
 
 
 class Growth:
@@ -30,9 +31,11 @@ class Growth:
         self._investigated: dict[str, Rise] = {}
         self._current: Investigation | None = None
         self._running: Waiting[list[Cause]] | None = None
-        self._since = 0
+        self._since = self._steps = 0
+        self._is_undecided = False
 
     def see_step(self, step: int, sample: Sample) -> list[Cause]:
+        self._steps += 1
         rises = list(filter(self._clears_bar, _telling(self.trend.add(sample))))
         causes = self.see_change(None)
         # An investigation of slow growth takes long, and gives way to one of faster growth.
@@ -56,7 +59,24 @@ class Growth:
         return causes
 
     def abandon(self) -> None:
+        self._is_undecided |= self._current is not None
         self._current = self._running = None
+
+    def has_stopped(self, counter: str, per_step: float, steps: int) -> bool:
+        """Between two readings the heap only looks level."""
+        return self.trend.has_stopped(counter, per_step, max(steps, self._sampler.heap_gap * (counter == "heap")))
+
+    def doubt(self) -> str | None:
+        """Why growth may have been missed."""
+        if self._steps < _FEWEST_STEPS:
+            return "Too few steps to judge: growth takes about 30 to show."
+        if self._is_undecided or self._current is not None:
+            return "Too few steps to judge: memory rose lately, and more are needed to tell a leak from a cache."
+        if (gap := self._sampler.heap_gap) > _FEWEST_STEPS:
+            return (
+                f"The heap is slow to count, and was read {gap} steps apart. Recent growth on the host may not show."
+            )
+        return None
 
     def _clears_bar(self, rise: Rise) -> bool:
         if rise.amount >= self._bars[rise.counter]:
@@ -73,7 +93,7 @@ class Growth:
         try:
             self._running.send(event)
         except StopIteration as end:
-            self.abandon()
+            self._current = self._running = None
             causes: list[Cause] = end.value
             for cause in causes:
                 cause.since = self._since

@@ -9,6 +9,7 @@ import deepspeed
 
 from ..errors import DeepSpeedCleanWarning
 from . import (
+    backward_release,
     balanced_stack,
     collectable,
     converted_experts,
@@ -26,7 +27,7 @@ from . import (
 __all__ = ["patch", "patched", "unpatch"]
 
 # Each of these observes an engine's construction from inside those before it.
-_NESTED = (new_engines, collectable, process_groups, successor, balanced_stack, failed_start)
+_NESTED = (new_engines, collectable, process_groups, successor, balanced_stack, backward_release, failed_start)
 _FIXES = (*_NESTED, converted_experts, empty_saves, full_destroy, gathered_blocks, swap_folder, trainer_reuse)
 
 TESTED = ("0.14.5", "0.15.4", "0.16.9", "0.17.6", "0.18.9", "0.19.9", "0.20.3")  # Nothing else depends on versions.

@@ -1,0 +1,94 @@
+"""With `patch()`, ZeRO-3 releases layers during the backward pass: shared ones (DeepSpeed #8481), and frozen ones."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import deepspeed_clean
+
+from rig.setups import one_and_two_ranks
+from rig.training import Setup, assert_weights, device, step, weights
+
+WIDTH = 32
+NOTHING_KEPT = ("max_live_parameters", "max_reuse_distance", "prefetch_bucket_size", "param_persistence_threshold")
+SETUP = Setup(3, zero={f"stage3_{name}": 0 for name in NOTHING_KEPT})
+
+
+class Adapted(nn.Module):
+    """As LoRA has it. A call may have one input that needs a gradient, or two."""
+
+    def __init__(self, frozen):
+        super().__init__()
+        self.base = nn.Linear(WIDTH, WIDTH).requires_grad_(not frozen)
+        self.down, self.up = nn.Linear(WIDTH, 2), nn.Linear(2, WIDTH)
+        self.gate = nn.Parameter(torch.rand(WIDTH, WIDTH).div(WIDTH), requires_grad=not frozen)
+
+    def forward(self, hidden, context=None):
+        update = self.base(hidden) + self.up(self.down(hidden))
+        return hidden + torch.tanh(update if context is None else update + context @ self.gate)
+
+
+class Branches(nn.Module):
+    def __init__(self, frozen, reentrant, branches):
+        super().__init__()
+        self.first = nn.Linear(WIDTH, WIDTH)
+        self.layers = nn.ModuleList(Adapted(frozen) for _ in range(12))
+        self.reentrant, self.branches, self.whole = reentrant, branches, []
+
+    def forward(self, inputs):
+        def each_branch(layer, *states):
+            context = layer(states[0])
+            return context, *(layer(state, context) for state in states[1:])
+
+        states = self.first(inputs).expand(self.branches, -1, -1).unbind()
+        for layer in self.layers:
+            if self.reentrant is None:
+                states = each_branch(layer, *states)
+            else:
+                states = checkpoint(each_branch, layer, *states, use_reentrant=self.reentrant)
+            states[0].register_hook(lambda _: self.whole.append(sum(map(torch.numel, self.parameters()))))
+        return sum(states).float().square().mean()
+
+
+def train(*arguments, forwards=1, before_training=lambda: None):
+    """The losses, the weights, and the largest share of them that was whole at once in a backward pass."""
+    torch.manual_seed(0)
+    model, losses = Branches(*arguments), []
+    total = sum(map(torch.numel, model.parameters()))
+    engine = SETUP.start(model).engine
+    before_training()
+    for _ in range(3):  # ZeRO-3 records the order of calls in the first steps, and then relies on it.
+        losses.append(sum(engine(torch.randn(4, WIDTH).to(device(), SETUP.dtype)) for _ in range(forwards)))
+        engine.backward(losses[-1])
+        step(engine)
+    return [loss.item() for loss in losses], model, max(model.whole) / total
+
+
+@one_and_two_ranks
+@pytest.mark.parametrize(
+    ("frozen", "reentrant", "branches", "forwards"),
+    [
+        (True, False, 2, 1),
+        (True, True, 3, 1),
+        (True, True, 1, 1),
+        (True, None, 2, 1),
+        (False, False, 2, 1),
+        (False, None, 1, 2),
+    ],
+)
+def test_few_weights_are_whole_at_once_and_the_bits_are_the_same(ranks, frozen, reentrant, branches, forwards):
+    stock_losses, stock_model, stock_share = train(frozen, reentrant, branches, forwards=forwards)
+    expected = weights(stock_model)
+
+    deepspeed_clean.patch()
+    losses, model, share = train(frozen, reentrant, branches, forwards=forwards)
+
+    assert share < 0.2 and stock_share > 0.4, (share, stock_share)
+    assert losses == stock_losses
+    deepspeed_clean.release(model)
+    assert_weights(model, expected)
+
+
+def test_an_engine_from_before_the_patch(ranks):
+    assert train(True, None, 2, before_training=deepspeed_clean.patch)[2] < 0.2

@@ -21,7 +21,8 @@ NCCL_TESTS := tests/weights tests/moving tests/releasing $(patsubst %,tests/rank
 STACKS ?= $(basename $(notdir $(wildcard stacks/*.yml)))
 BENCHMARKS ?= compare "against 81074a1" live_weights roll_back scaling store frameworks growth overhead detection holders
 
-.PHONY: demo test test-quick test-unfrozen test-releases test-stacks test-nccl coverage lint bench operators releases
+.PHONY: demo test test-quick test-unfrozen test-releases test-stacks test-nccl test-upstream coverage lint bench
+.PHONY: operators releases
 .PRECIOUS: .stacks/%/ready
 
 demo: .venv/runtime
@@ -58,6 +59,11 @@ test-nccl:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'This target needs a GPU.'"
 	$(PYTHON) -m pytest -q -n 6 -m several_ranks $(NCCL_TESTS) $(PYTEST_OPTIONS)
 
+# The operators are compiled apart from this project's, since their sources are in another place.
+test-upstream: .venv/dev build/upstream/formatters
+	PATH=$(CURDIR)/$(BIN):$(CURDIR)/build/upstream/formatters/bin:$$PATH \
+		TORCH_EXTENSIONS_DIR=$(CURDIR)/build/upstream/operators patches/check.sh "$(CLONE)" $(PYTEST_OPTIONS)
+
 # Tracing holds on to frames, so a few tests of holders fail here.
 coverage: .venv/dev operators
 	rm -rf build/coverage
@@ -88,6 +94,10 @@ releases: .venv/dev $(OLDER_RELEASES:%=.releases/%/deepspeed)
 .venv/dev: .venv/runtime requirements-dev.txt
 	$(PIP) -r requirements-dev.txt
 	touch $@
+
+build/upstream/formatters:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install -q yapf==0.40.0 flake8==5.0.4 codespell==2.1.0
 
 .releases/%/deepspeed: | .venv/dev
 	$(PIP) --no-deps --target .releases/$* deepspeed==$*

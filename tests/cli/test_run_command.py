@@ -91,8 +91,11 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path):
     assert run(tmp_path, "script.py", PYTHONPATH=str(tmp_path)).stdout == "True\n"
 
 
-def test_a_script_may_use_the_package_too(tmp_path):
-    source = "from deepspeed_clean import release; import deepspeed; print(deepspeed.DeepSpeedEngine.destroy.__code__)"
+@pytest.mark.parametrize(
+    "first", ["from deepspeed_clean import release", "import deepspeed_clean.callbacks.transformers"]
+)
+def test_a_script_may_use_the_package_too(tmp_path, first):
+    source = f"{first}; import deepspeed; print(deepspeed.DeepSpeedEngine.destroy.__code__)"
     (tmp_path / "script.py").write_text(source)
     assert "deepspeed_clean" in run(tmp_path, "script.py").stdout
 

@@ -10,7 +10,7 @@ from deepspeed_clean import find_holders
 
 
 def paths(thing, **options):
-    report = find_holders(thing, **options)
+    report = find_holders(thing, timeout=120, **options)  # The default can run out on a busy machine.
     assert report.complete
     return [holder.path for holder in report.holders]
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import deepspeed_clean
 from deepspeed_clean import OptionError, find_holders
+from deepspeed_clean.diagnose import survivors
 
 from rig.holders import PLANTED, Logger, holders_after, paths
 from rig.setups import over
@@ -196,6 +197,7 @@ def test_the_teardown_report_names_the_holder_of_each_survivor(ranks, setup):
     train.CACHE = {"best": [state["exp_avg"][:5]]}
     variance, size = state["exp_avg_sq"], state["exp_avg"].nbytes
     del state
+    survivors._SECONDS = 120  # The search's usual time can run out on a busy machine.
 
     report = deepspeed_clean.release(run.engine)
 

@@ -35,7 +35,8 @@ def run(paths: Sequence[Path], plot: Path | None) -> str:
 def _draw(opened: dict[str, Record], sizes: dict[str, dict[str, int]], rows: list[str], path: Path) -> None:
     first, *others = opened.values()
     timelines = {name: list(map(dict, getattr(report, "timeline", ()))) for name, report in opened.items()}
-    if not others and (isinstance(first, reports.WatchReport) or getattr(first, "segments", ())):
+    segments = getattr(first, "segments", ())
+    if not others and (isinstance(first, reports.WatchReport) or segments):
         first.plot(path)  # type: ignore[attr-defined]
     elif any(timelines.values()):
         plots.draw_timelines(timelines, path)

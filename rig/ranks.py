@@ -28,6 +28,8 @@ SECONDS = int(os.environ.get("SECONDS_PER_TEST", 600))
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 # Otherwise the server's imports start the CUDA driver. DeepSpeed 0.20 sets this too, and 0.18 does not.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# With AVX512 or AMX, oneDNN computes in 16 bits and caches a kernel for each shape, which looks like a leak.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 
 _side_store = None

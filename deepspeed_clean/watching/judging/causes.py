@@ -61,7 +61,8 @@ class Kind(Enum):
     SHAPE_CACHE = (
         "steady",
         "Host memory grows with each new shape of batch, as cuDNN and oneDNN keep a plan for each. Pad batches to a "
-        "few lengths, or call torch.backends.cuda.enable_cudnn_sdp(False).",
+        "few lengths, or call torch.backends.cuda.enable_cudnn_sdp(False). On a CPU, set LRU_CACHE_CAPACITY=16 and "
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY=16.",
     )
     PAGE_CACHE = (
         "page-cache",

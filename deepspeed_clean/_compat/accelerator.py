@@ -12,6 +12,11 @@ def device() -> torch.device:
     return torch.device(get_accelerator().current_device_name())
 
 
+def is_cpu() -> bool:
+    """Unlike `device()`, it does not start a GPU's driver."""
+    return bool(get_accelerator().device_name() == HOST.type)
+
+
 def synchronize() -> None:
     if device() != HOST:
         get_accelerator().synchronize()

@@ -2,4 +2,4 @@
 
 from .events import CONSTRUCTION, DESTRUCTION, TRAINING, Call
 from .registry import State
-from .wrapping import wrap
+from .wrapping import apply_on_import, wrap

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import wrapt
+
 from .._compat import process
 from ..errors import DeepSpeedCleanError
 
@@ -31,3 +33,15 @@ def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) ->
 
     setattr(owner, slots[0], replacement)
     undo.callback(restore)
+
+
+def apply_on_import(undo: ExitStack, name: str, apply: Callable[[ExitStack, Any], None]) -> None:
+    """Call `apply(undo, module)` once that module is imported, unless `undo` has closed by then."""
+    wanted = [undo.enter_context(ExitStack())]
+    undo.callback(wanted.clear)  # An import hook cannot be taken back.
+
+    def hook(module: Any) -> None:
+        for late in wanted:
+            apply(late, module)
+
+    wrapt.register_post_import_hook(hook, name)

@@ -19,6 +19,7 @@ from . import (
     gathered_blocks,
     new_engines,
     process_groups,
+    repacked_weights,
     successor,
     swap_folder,
     trainer_reuse,
@@ -28,7 +29,8 @@ __all__ = ["patch", "patched", "unpatch"]
 
 # Each of these observes an engine's construction from inside those before it.
 _NESTED = (new_engines, collectable, process_groups, successor, balanced_stack, backward_release, failed_start)
-_FIXES = (*_NESTED, converted_experts, empty_saves, full_destroy, gathered_blocks, swap_folder, trainer_reuse)
+_OF_OTHER_LIBRARIES = (repacked_weights, trainer_reuse)
+_FIXES = (*_NESTED, converted_experts, empty_saves, full_destroy, gathered_blocks, swap_folder, *_OF_OTHER_LIBRARIES)
 
 TESTED = ("0.14.5", "0.15.4", "0.16.9", "0.17.6", "0.18.9", "0.19.9", "0.20.3")  # Nothing else depends on versions.
 

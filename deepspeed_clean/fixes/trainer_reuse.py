@@ -11,29 +11,24 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import wrapt
-
-from ..engines import registry, wrap
+from ..engines import apply_on_import, registry, wrap
 from ..errors import DeepSpeedCleanWarning
 from ..integrations import accelerate, training_arguments, transformers, trl
 from ..teardown import runner
 
 
 def apply(undo: ExitStack) -> None:
+    apply_on_import(undo, "transformers.trainer", _wrap_trainer)
+
+
+def _wrap_trainer(undo: ExitStack, module: Any) -> None:
     wrappers: dict[str, Callable[..., Any]] = {
         "create_accelerator_and_postprocess": _create_accelerator,
         "train": _train,
         "_inner_training_loop": _attempt,
     }
-    wanted = [undo.enter_context(ExitStack())]
-    undo.callback(wanted.clear)  # An import hook cannot be taken back.
-
-    def wrap_trainer(module: Any) -> None:
-        for late in wanted:
-            for name in wrappers.keys() & vars(module.Trainer).keys():
-                wrap(late, module.Trainer, name, wrappers[name])
-
-    wrapt.register_post_import_hook(wrap_trainer, "transformers.trainer")
+    for name in wrappers.keys() & vars(module.Trainer).keys():
+        wrap(undo, module.Trainer, name, wrappers[name])
 
 
 def _create_accelerator(original: Callable[..., None], trainer: Any, /) -> None:

@@ -87,6 +87,12 @@ def namer(model: nn.Module) -> Callable[[str], str]:
 
 def of(model: nn.Module) -> list[Weight]:
     """This rank's, in the order of the `state_dict`."""
+    for name, param in model.named_parameters():
+        if partitions.is_partitioned(param) and quantized.is_repacked(param):
+            raise OptionError(
+                f"bitsandbytes has repacked {name!r} to evaluate on this CPU, which ZeRO-3's shards do not follow. "
+                "Load the base model again, and call deepspeed_clean.patch() and start the engine before you evaluate."
+            )
     with guards.listing_names():
         state = model.state_dict(keep_vars=True)
     plain, modules = namer(model), registry.modules_in(model)

@@ -133,8 +133,8 @@ def test_a_quantized_base_is_merged_in_16_bits(ranks, tmp_path, bits, stage):
         **{f"load_in_{bits}bit": True}, bnb_4bit_compute_dtype=torch.bfloat16, **four
     )
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, dtype=torch.bfloat16)
-    engine = trained(peft.get_peft_model(base, peft.LoraConfig()), Setup(stage))
-    live = engine(tokens()).logits.float()  # In training mode: on a CPU, bitsandbytes repacks its weights to evaluate.
+    engine = trained(peft.get_peft_model(base, peft.LoraConfig()).train(), Setup(stage))
+    live = engine(tokens()).logits.float()
 
     save_weights(engine, tmp_path / "merged", merge_adapters=True)
 

@@ -161,6 +161,43 @@ def test_qlora(ranks, stage):
     assert torch.allclose(model(inputs()).float(), output.float(), atol=0.05)
 
 
+@torch.no_grad()
+def evaluated(model):
+    model.eval()
+    return model(inputs())
+
+
+@one_and_two_ranks
+@pytest.mark.parametrize("kind", ["4-bit in bf16", "4-bit in uint8"])
+def test_evaluating_does_not_reorder_a_sharded_4_bit_weight(ranks, kind):
+    deepspeed_clean.patch()
+    model = Adapted(kind)
+    model.base.support_avx512bf16_for_cpu = True  # As on a CPU that has those instructions.
+    packed = raw(model.base.weight).clone()
+    engine = train(model, Setup(3))
+    output = engine(inputs()).detach()
+
+    assert torch.equal(evaluated(engine), output) and torch.equal(evaluated(engine), output)
+    assert torch.equal(raw(dict(deepspeed_clean.iter_weights(engine))["base.weight"]), packed)
+    deepspeed_clean.release(engine, weights="device")
+
+    assert torch.equal(model.train()(inputs()), output)
+    assert model.base.support_avx512bf16_for_cpu
+
+
+def test_shards_that_bitsandbytes_has_reordered_are_not_saved(ranks, tmp_path):
+    model = Adapted("4-bit in bf16")
+    if device().type != "cpu" or not model.base.support_avx512bf16_for_cpu:
+        pytest.skip("needs a CPU with AVX512-BF16")
+    engine = train(model, Setup(3))
+    evaluated(engine)
+
+    with pytest.raises(deepspeed_clean.OptionError, match=r"repacked 'base\.weight'"):
+        deepspeed_clean.save_weights(engine, tmp_path / "saved")
+
+    assert not (tmp_path / "saved").exists()
+
+
 @one_and_two_ranks
 def test_releasing_everything_keeps_a_quantized_policy_and_drops_its_reference(ranks):
     policy, reference = Adapted("4-bit in bf16"), Adapted("4-bit in bf16")

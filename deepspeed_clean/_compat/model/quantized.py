@@ -11,6 +11,7 @@ from .. import pytorch
 
 _INT8_COPY = "CB"  # In bitsandbytes' 8-bit layers the weight itself, under another name.
 _SIGNS = ("quant_state", _INT8_COPY)
+MAY_REPACK = "support_avx512bf16_for_cpu"  # Of bitsandbytes' 4-bit layers.
 
 
 def _is_quantized(module: nn.Module) -> bool:
@@ -80,6 +81,11 @@ def forget_side_tensors(holder: Any) -> None:
 
 def is_bitsandbytes(layer: nn.Module) -> bool:
     return any(kind.__module__.startswith("bitsandbytes.") for kind in type(layer).__mro__)
+
+
+def is_repacked(weight: torch.Tensor) -> bool:
+    """Whether bitsandbytes has reordered it for a CPU's kernel. `state_dict()` changes it back."""
+    return bool(getattr(vars(weight).get("quant_state"), "packing_format_for_cpu", False))
 
 
 def _row_scales(layer: Any) -> torch.Tensor:

@@ -46,13 +46,15 @@ test-releases: releases
 	done
 
 # Other releases of Python, PyTorch and the frameworks, from stacks/. These targets need micromamba.
+# They leave out the native Adam, which does not compile against every conda build of PyTorch.
 test-stacks: $(STACKS:%=test-stack-%)
 
 test-stack-%: .stacks/%/ready
 	.stacks/$*/bin/deepspeed-clean check
 	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) $(CORE_TESTS) tests/tools \
 		-k "not (native or client or hundred or peak)"
-	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) --one-case tests/releasing tests/integrations tests/moving tests/parking
+	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) --one-case tests/releasing tests/integrations tests/moving tests/parking \
+		-k "not native"
 
 # For a machine with a GPU, in its own environment: the one in .venv has the pinned CPU build of PyTorch.
 test-nccl:

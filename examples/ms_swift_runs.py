@@ -34,6 +34,7 @@ with tempfile.TemporaryDirectory() as data:
         "model": options.model,
         "model_type": "llama",
         "use_hf": True,
+        "check_model": False,  # Otherwise each run contacts ModelScope.
         "template": "default",
         "tuner_type": "full",
         "dataset": [f"{data}/counting.json"],

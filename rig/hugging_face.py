@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from . import measure
 from .ranks import HAS_GPU
-from .training import finish_every_gather
+from .training import work_around_gloo
 
 VOCABULARY = 256
 LENGTH = 16
@@ -72,7 +72,7 @@ def rows(count=8):
 
 
 def arguments(deepspeed, kind=transformers.TrainingArguments, **changes):
-    finish_every_gather()
+    work_around_gloo()
     settings = {
         "output_dir": tempfile.mkdtemp(),
         "per_device_train_batch_size": 2,

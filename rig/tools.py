@@ -20,7 +20,7 @@ import deepspeed_clean
 from . import hugging_face as hf
 from . import measure, ranks, stores
 from .examples import EXAMPLES, output_of
-from .training import finish_every_gather, weights
+from .training import weights, work_around_gloo
 
 RATES = ("0.0001", "0.0003", "0.001")
 EXAMPLE_OF = {
@@ -53,7 +53,7 @@ def save_base(folder):
 @contextlib.contextmanager
 def observed(levels, release=deepspeed_clean.release):
     """Each training writes down its weights as it ends, and each release adds the MiB in use to `levels`."""
-    finish_every_gather()
+    work_around_gloo()
     loop = transformers.Trainer._inner_training_loop
 
     def train(trainer, batch_size=None, *args, **kwargs):

@@ -159,9 +159,13 @@ def finish_gathers():
 
 
 @functools.cache
-def finish_every_gather():
-    """The same after each such gather, for a framework's loop. Otherwise it trains on what has not yet arrived."""
+def work_around_gloo():
+    """What `step` does, for a framework's own loop. Otherwise it fails, or trains on what has not yet arrived."""
     from deepspeed_clean._compat import partitions  # Only here: the patch series is tested without the package.
+
+    if deepspeed.__version__.startswith("0.18."):
+        optimizer = deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer
+        optimizer.step = torch.no_grad()(optimizer.step)
 
     if partitions.waits_only_for_last_gather():
         gather = deepspeed.zero.Init._allgather_params_coalesced

@@ -1,6 +1,7 @@
 """Folders that transformers and PEFT load, folders that they saved, and adapters merged on the way out."""
 
 import copy
+import inspect
 import json
 import warnings
 
@@ -8,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from deepspeed.runtime.zero import parameter_offload
 
 import deepspeed_clean
 from deepspeed_clean import OptionError, iter_weights, load_weights, save_weights
@@ -61,6 +63,8 @@ LORAS = {
 @two_ranks
 @pytest.mark.parametrize("kind", LORAS)
 def test_an_adapter_is_saved_merged_and_loaded(ranks, tmp_path, kind):
+    if kind == "saved modules" and 'hasattr(module, "post_bwd_fn")' in inspect.getsource(parameter_offload):
+        pytest.skip("this DeepSpeed mistakes a saved module's hooks for those of PEFT's wrapper, and cannot train it")
     base = small_llama(tie_word_embeddings=True, attention_bias=True)
     engine = trained(
         peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(r=4, task_type="CAUSAL_LM", **LORAS[kind]))

@@ -49,6 +49,7 @@ test-releases: releases
 # They leave out the native Adam, which does not compile against every conda build of PyTorch.
 test-stacks: $(STACKS:%=test-stack-%)
 
+test-stack-%: export TORCH_EXTENSIONS_DIR = $(CURDIR)/.stacks/$*/operators
 test-stack-%: .stacks/%/ready
 	.stacks/$*/bin/deepspeed-clean check
 	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) $(CORE_TESTS) tests/tools \

@@ -1,5 +1,6 @@
 """Weights out of and into engines whose state is on disk, quantized, or split among ranks."""
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
@@ -25,7 +26,8 @@ from tests.teardown.test_parallelism import autoep, train_mixtral
 def test_parameters_and_optimizer_on_nvme(ranks, tmp_path):
     if not AsyncIOBuilder().is_compatible():
         pytest.skip("needs libaio and its headers")
-    need_module("deepspeed.utils.pin_memory")  # Older releases cannot pin their swap buffers on a CPU.
+    if deepspeed.__version__ < "0.20":
+        pytest.skip("older releases lose gradients on NVMe here, or cannot pin their swap buffers on a CPU")
 
     def start(weights=None, **sizes):
         folder = tmp_path / f"{dist.get_rank()}-{bool(weights)}"

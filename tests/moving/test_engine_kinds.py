@@ -82,6 +82,10 @@ def assert_goes_out_and_in(engine, train, folder):
     return weights
 
 
+needs_recorded_splits = pytest.mark.skipif(deepspeed.__version__ < "0.19", reason="it does not record AutoTP's splits")
+
+
+@needs_recorded_splits
 @two_ranks
 def test_autotp(ranks, tmp_path):
     in_small_pieces(bucket=2**20)
@@ -135,10 +139,10 @@ def test_autoep(ranks, tmp_path, stage):
     assert_equal(training.weights(engine.module), {name: tensor * 2 for name, tensor in own.items()})
 
 
+@needs_recorded_splits
 @two_ranks
 @pytest.mark.parametrize("family", ["Llama", "Phi3"])
 def test_autotp_gives_back_the_model_that_it_split_also_with_fused_weights(ranks, family):
-    need_module("deepspeed.module_inject.autotp_config")
     torch.manual_seed(0)
     sizes = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 6}
     config = getattr(transformers, f"{family}Config")(vocab_size=101, pad_token_id=0, num_key_value_heads=2, **sizes)

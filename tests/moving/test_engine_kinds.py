@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from deepspeed.ops.op_builder import AsyncIOBuilder
+from packaging.version import Version
 
 import deepspeed_clean
 from deepspeed_clean import OptionError, iter_weights, load_weights, save_weights
@@ -26,7 +27,7 @@ from tests.teardown.test_parallelism import autoep, train_mixtral
 def test_parameters_and_optimizer_on_nvme(ranks, tmp_path):
     if not AsyncIOBuilder().is_compatible():
         pytest.skip("needs libaio and its headers")
-    if deepspeed.__version__ < "0.20":
+    if Version(deepspeed.__version__) < Version("0.20"):
         pytest.skip("older releases lose gradients on NVMe here, or cannot pin their swap buffers on a CPU")
 
     def start(weights=None, **sizes):
@@ -82,7 +83,9 @@ def assert_goes_out_and_in(engine, train, folder):
     return weights
 
 
-needs_recorded_splits = pytest.mark.skipif(deepspeed.__version__ < "0.19", reason="it does not record AutoTP's splits")
+needs_recorded_splits = pytest.mark.skipif(
+    Version(deepspeed.__version__) < Version("0.19"), reason="it does not record AutoTP's splits"
+)
 
 
 @needs_recorded_splits

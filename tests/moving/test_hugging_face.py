@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from deepspeed.runtime.zero import parameter_offload
+from packaging.version import Version
 
 import deepspeed_clean
 from deepspeed_clean import OptionError, iter_weights, load_weights, save_weights
@@ -232,7 +233,8 @@ def test_an_accelerator_stands_for_its_model(ranks):
 
 
 def test_lora_on_fused_experts_is_merged(ranks):
-    if "target_parameters" not in peft.LoraConfig.__dataclass_fields__ or transformers.__version__ < "5":
+    targets_parameters = "target_parameters" in peft.LoraConfig.__dataclass_fields__
+    if not targets_parameters or Version(transformers.__version__) < Version("5"):
         pytest.skip("needs transformers 5")
     config = transformers.MixtralConfig(vocab_size=101, num_key_value_heads=2, num_local_experts=4, **SIZES)
     targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}

@@ -1,6 +1,7 @@
 """The time of a teardown with this checkout, over that with another commit. The two take turns, in fresh ranks."""
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
@@ -42,6 +43,18 @@ def measure(repeats):
     return [each[1:] for each in times]
 
 
+@contextlib.contextmanager
+def checkout(commit):
+    """A folder with the package as it was then. On a machine without the history, give it a folder of that name."""
+    if Path(commit).is_dir():
+        yield str(Path(commit).resolve())
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit, "deepspeed_clean", "csrc"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield folder
+
+
 def in_checkout(folder, count, repeats):
     """The folder comes first on the path, as the working directory, and this checkout's rig after it."""
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
@@ -69,9 +82,7 @@ def main():
         assert Path(deepspeed_clean.__file__).parents[1] == Path.cwd()
         print(json.dumps(ranks.run(measure, arguments.repeats, ranks=arguments.ranks[0])[0]))
         return
-    with tempfile.TemporaryDirectory() as other:
-        archive = subprocess.check_output(["git", "archive", arguments.commit, "deepspeed_clean", "csrc"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", other], input=archive, check=True)
+    with checkout(arguments.commit) as other:
         columns = [list(ratios(other, count, arguments.repeats, arguments.turns)) for count in arguments.ranks]
     names = [f'ZeRO-{stage}, `"{mode}"`' for stage, mode in CASES]
     tables.save("against", [("ms", *(f"{n} rank(s)" for n in arguments.ranks)), *zip(names, *columns, strict=True)])

@@ -5,35 +5,19 @@ import collections
 import os
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import deepspeed
-import torch
 import torch.distributed as dist
 
 import deepspeed_clean
 
 from benchmarks import tables
+from benchmarks.timing import seconds
 from benchmarks.trials import SIZES, start
 from rig import ranks
 from rig.moving import peak_of_streaming
 from rig.training import device
-
-
-def seconds(action):
-    """Until the slowest rank has finished."""
-    wait()
-    started = time.perf_counter()
-    action()
-    wait()
-    return time.perf_counter() - started
-
-
-def wait():
-    if ranks.HAS_GPU:
-        torch.cuda.synchronize()
-    dist.barrier()
 
 
 def usual_loop(model, on):
@@ -97,6 +81,8 @@ def main():
             (title, f"{times[ours]:.2f}", other_title, f"{times[other]:.2f}", f"{times[other] / times[ours]:.2f}")
         )
     tables.save("live-weights", rows)
+    if ranks.HAS_GPU:
+        return
 
     rows = [("Layers", "MiB streamed", "Peak MiB on a rank")]
     for layers in (100, 1000):

@@ -1,5 +1,6 @@
 """One trial of a sweep, and each way of ending it."""
 
+import functools
 import gc
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,9 @@ SIZES = {
     "tiny": (64, 128, 1, 100, 4, 10**5),
     "10M": (384, 1024, 5, 2000, 4, 10**6),
     "100M": (768, 2048, 12, 10_000, 4, 10**7),
+    "0.5B": (2048, 5632, 8, 32_000, 128, 5 * 10**7),
     "1B": (2048, 5632, 20, 32_000, 128, 5 * 10**7),
+    "1.6B": (1600, 4096, 48, 50_257, 128, 5 * 10**7),  # GPT-2 XL's width, depth and vocabulary.
 }
 
 
@@ -49,13 +52,14 @@ def accelerator_for(*setup):
     return Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config_for(*setup), zero3_init_flag=False))
 
 
-def start(size, stage, offload, accelerator=None, **zero):
+def start(size, stage, offload, accelerator=None, fused_by_deepspeed=False, **zero):
     """Build a model, and train it for one step."""
     width, inner, layers, vocabulary, length, _ = SIZES[size]
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": vocabulary}
     with torch.device(device()):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=width // 64, **sizes))
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    kind = deepspeed.ops.adam.FusedAdam if fused_by_deepspeed else functools.partial(torch.optim.AdamW, fused=True)
+    optimizer = kind(model.parameters())
     if accelerator is not None:
         handles = Handles(model, *accelerator.prepare(model, optimizer), accelerator=accelerator)
     else:

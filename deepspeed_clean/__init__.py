@@ -14,7 +14,15 @@ from .errors import (
     SaveError,
     TeardownError,
 )
-from .reports import EnginesReport, HoldersReport, MemoryReport, SegmentsReport, TeardownReport, WatchReport
+from .reports import (
+    EnginesReport,
+    HoldersReport,
+    MemoryReport,
+    SegmentsReport,
+    SleepReport,
+    TeardownReport,
+    WatchReport,
+)
 
 if TYPE_CHECKING:
     from .diagnose.by_role import memory_report
@@ -22,7 +30,7 @@ if TYPE_CHECKING:
     from .diagnose.holders import find_holders
     from .diagnose.listing import live_engines
     from .fixes import patch, unpatch
-    from .moving import iter_weights, load_weights, save_weights, snapshot
+    from .moving import asleep, iter_weights, load_weights, save_weights, sleep, snapshot, wake
     from .releasing import release
     from .scoping import scope
     from .watching import watch
@@ -42,9 +50,11 @@ __all__ = [
     "RankError",
     "SaveError",
     "SegmentsReport",
+    "SleepReport",
     "TeardownError",
     "TeardownReport",
     "WatchReport",
+    "asleep",
     "find_holders",
     "iter_weights",
     "live_engines",
@@ -55,8 +65,10 @@ __all__ = [
     "save_weights",
     "scope",
     "segments",
+    "sleep",
     "snapshot",
     "unpatch",
+    "wake",
     "watch",
 ]
 
@@ -70,6 +82,9 @@ _LAZY = {
     "load_weights": ".moving",
     "save_weights": ".moving",
     "snapshot": ".moving",
+    "sleep": ".moving",
+    "wake": ".moving",
+    "asleep": ".moving",
     "patch": ".fixes",
     "unpatch": ".fixes",
     "release": ".releasing",

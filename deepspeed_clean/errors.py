@@ -39,7 +39,7 @@ class TeardownError(DeepSpeedCleanError):
 
 
 class SaveError(DeepSpeedCleanError, OSError):
-    """The weights could not be written. An earlier save in that folder is as it was."""
+    """Files could not be written. An earlier save in that folder is as it was."""
 
 
 class DeepSpeedCleanWarning(UserWarning):

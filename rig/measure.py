@@ -3,6 +3,8 @@
 import ctypes
 import gc
 import os
+import re
+from pathlib import Path
 
 import psutil
 import torch
@@ -26,7 +28,16 @@ def heap():
 
 
 def pinned():
-    return torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) if torch.cuda.is_initialized() else 0
+    if not torch.cuda.is_initialized():
+        return 0
+    return torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) + registered()
+
+
+def registered():
+    """The kernel's count of the mappings that ask for huge pages and that a fork leaves out."""
+    pattern = r"^Size: +(\d+) kB\n(?:[A-Z]\w+:.*\n)*?VmFlags:(.*)"
+    mappings = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.MULTILINE)
+    return sum(1024 * int(size) for size, flags in mappings if {"hg", "dc"} <= set(flags.split()))
 
 
 def live():
@@ -71,8 +82,12 @@ def resources():
     }
 
 
+def tensors():
+    return [found for found in gc.get_objects() if issubclass(type(found), torch.Tensor)]
+
+
 def pinned_rounding():
     """PyTorch rounds each pinned allocation up to a power of two. This is the excess, over the storages in sight."""
-    tensors = [found for found in gc.get_objects() if issubclass(type(found), torch.Tensor)] if pinned() else []
-    sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors if t.is_pinned()}
+    held = [tensor.untyped_storage() for tensor in tensors() if tensor.is_pinned()] if pinned() else []
+    sizes = {storage.data_ptr(): storage.nbytes() for storage in held if storage.resizable()}
     return sum((1 << (size - 1).bit_length()) - size for size in sizes.values() if size)

@@ -1,4 +1,4 @@
-"""What the tests of `snapshot` share."""
+"""What the tests of `snapshot` and `sleep` share."""
 
 import random
 

@@ -12,7 +12,9 @@ from lightning.pytorch import strategies
 
 from rig import hugging_face as hf
 from rig import lit, measure
+from rig import ranks as runner
 from rig.examples import EXAMPLES, output_of
+from rig.ranks import HAS_GPU
 from rig.setups import one_and_two_ranks
 
 
@@ -78,6 +80,21 @@ def test_the_generator_follows_the_policy(ranks, tmp_path):
     output = output_of("weights_to_generator.py", "--model", tmp_path)
     assert "Generated: 2 3 5 7 11 13 17 19" in output
     assert float(output.split()[-1]) < 1e-3
+
+
+def grpo(folder, *flags):
+    pytest.importorskip("trl")
+    for part in (hf.llama(), hf.tokenizer()):
+        part.save_pretrained(folder)
+    return output_of("grpo_sleep.py", "--model", folder, *flags).split("Rewards:")[1]
+
+
+def test_grpo_gives_the_same_with_sleep_and_under_a_cap_runs_only_with_it(tmp_path):
+    roomy, tight = ["--cache-gib=0.01"], ["--cap-gib=1", "--cache-gib=0.94"] if HAS_GPU else ["--cache-gib=0.01"]
+    assert runner.run(grpo, tmp_path, *tight) == runner.run(grpo, tmp_path, *roomy, "--no-sleep")
+    if HAS_GPU:
+        with pytest.raises(pytest.fail.Exception, match="OutOfMemoryError"):
+            runner.run(grpo, tmp_path, *tight, "--no-sleep")
 
 
 def test_the_accelerate_loop_goes_on_from_the_trained_weights(ranks):

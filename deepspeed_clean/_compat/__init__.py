@@ -3,7 +3,7 @@
 These modules say how to read or change something. When and whether to do so is decided by their callers.
 """
 
-from . import accelerator, closures, pytorch
+from . import accelerator, closures, pinning, pytorch
 from .accelerator import HOST
 from .engine import (
     anatomy,
@@ -22,5 +22,5 @@ from .engine import (
 )
 from .global_state import group_caches, parallel, process
 from .model import modules, parameters, quantized, slices
-from .pytorch import autograd, cuda_allocator, distributed, references
+from .pytorch import autograd, cuda_allocator, distributed, references, storages
 from .zero3 import backward, blocks, coordinator, module_stack, nvme, partitions

@@ -17,6 +17,26 @@ def is_cpu() -> bool:
     return bool(get_accelerator().device_name() == HOST.type)
 
 
+def is_cuda() -> bool:
+    return bool(get_accelerator().device_name() == "cuda")
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def register(address: int, nbytes: int, flags: int) -> bool:
+    """Pin host memory where it is. False if the driver refuses."""
+    return not int(torch.cuda.cudart().cudaHostRegister(address, nbytes, flags))
+
+
+def unregister_when_idle(address: int, gpu: torch.device) -> None:
+    """It first waits for all work on the GPU, since a copy on any stream may still use the memory."""
+    torch.cuda.set_device(gpu)
+    torch.cuda.synchronize()
+    torch.cuda.check_error(int(torch.cuda.cudart().cudaHostUnregister(address)))
+
+
 def synchronize() -> None:
     if device() != HOST:
         get_accelerator().synchronize()

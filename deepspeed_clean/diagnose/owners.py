@@ -1,16 +1,20 @@
 """The inventory of models and engines: each storage once, with its role and the parameters that it serves."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from .._compat import anatomy, nvme, partitions, pytorch, roles
+from .._compat import anatomy, nvme, partitions, pytorch, quantized, roles
+from ..memory import parked
 from ..memory.inventory import Inventory, has_storage
+from ..reports import Role
 
 Named = dict[torch.Tensor, str]
+
+WEIGHTS: tuple[Role, ...] = ("weights", "gathered_parameters")
 
 
 def named_tensors(modules: Iterable[nn.Module]) -> Named:
@@ -36,9 +40,52 @@ def _table(module: nn.Module, name: str) -> dict[str, Any]:
     return {key: value for key, value in dict.items(vars(module).get(name, {})) if value is not None}
 
 
+class Owned(NamedTuple):
+    name: str
+    role: Role
+    storage: torch.UntypedStorage
+
+
+class _Storages(Inventory):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: dict[int, Owned] = {}
+
+    def add(self, name: str, tensor: torch.Tensor, role: Role = "other") -> None:
+        if has_storage(tensor) and (storage := tensor.untyped_storage()).nbytes():
+            self.found.setdefault(pytorch.storage_id(tensor), Owned(name, role, storage))
+        elif not pytorch.is_ordinary(tensor):
+            for inner in pytorch.names_of_inner_tensors(tensor):
+                self.add(name, getattr(tensor, inner), role)
+
+
+def storages_of(models: Sequence[nn.Module], engines: Sequence[Any]) -> list[Owned]:
+    """The storages themselves, wherever they are, with those that quantized weights keep beside their values."""
+    collector, names = _Storages(), named_tensors(models)
+    for tensor, name in names.items():
+        for part in partitions.stored_parts(tensor):
+            collector.add(name, part, "weights")
+    for layer in quantized.layers_among(module for model in models for module in model.modules()):
+        for state, name in quantized.side_slots(layer):
+            collector.add(f"{name} of a quantized layer", state[name], "weights")
+    _fill(collector, names, engines)
+    return list(collector.found.values())
+
+
+def make_readable(model: nn.Module, engines: Sequence[Any], wanted: Container[Role]) -> None:
+    """For a call that reads these roles of an engine that may be asleep on disk."""
+    if not parked.are_all_readable():
+        parked.make_readable(each.storage for each in storages_of([model], engines) if each.role in wanted)
+
+
 def inventory_of(modules: Iterable[nn.Module], alive: Sequence[Any]) -> Inventory:
     """The storages of these modules and engines."""
-    inventory, names = Inventory(), named_tensors(modules)
+    inventory = Inventory()
+    _fill(inventory, named_tensors(modules), alive)
+    return inventory
+
+
+def _fill(inventory: Inventory, names: Named, alive: Sequence[Any]) -> None:
     for engine in alive:
         names.update((param, "outside the model") for param in anatomy.parameters_of(engine) if param not in names)
     weights = {partitions.stored(t): name for t, name in names.items()}
@@ -59,7 +106,6 @@ def inventory_of(modules: Iterable[nn.Module], alive: Sequence[Any]) -> Inventor
         inventory.add_parts(anatomy.parts_of(engine))
     for param in filter(partitions.is_partitioned, names):
         inventory.add_helper("the NVMe swapper", nvme.swapper_of(param), "offload_buffers")
-    return inventory
 
 
 def _gathered(names: Named) -> Iterator[tuple[torch.Tensor, str]]:

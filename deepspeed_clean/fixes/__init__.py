@@ -18,6 +18,7 @@ from . import (
     full_destroy,
     gathered_blocks,
     new_engines,
+    pinned_buffers,
     process_groups,
     repacked_weights,
     successor,
@@ -28,7 +29,16 @@ from . import (
 __all__ = ["patch", "patched", "unpatch"]
 
 # Each of these observes an engine's construction from inside those before it.
-_NESTED = (new_engines, collectable, process_groups, successor, balanced_stack, backward_release, failed_start)
+_NESTED = (
+    new_engines,
+    collectable,
+    process_groups,
+    successor,
+    balanced_stack,
+    backward_release,
+    failed_start,
+    pinned_buffers,
+)
 _OF_OTHER_LIBRARIES = (repacked_weights, trainer_reuse)
 _FIXES = (*_NESTED, converted_experts, empty_saves, full_destroy, gathered_blocks, swap_folder, *_OF_OTHER_LIBRARIES)
 

@@ -1,6 +1,6 @@
-"""Handing a model in memory from one TRL trainer to the next, as from SFT to DPO.
+"""TRL's trainers: where they generate, and handing a model in memory from one to the next, as from SFT to DPO.
 
-TRL chooses the reference model, so these only tell the user what it has chosen.
+TRL chooses the reference model, so the notes only tell the user what it has chosen.
 """
 
 from typing import Any
@@ -82,3 +82,15 @@ def _differ(ours: nn.Parameter, theirs: nn.Parameter | None) -> bool:
     )
     first, second = (part[:_ELEMENTS_COMPARED].float().cpu() for part in parts)
     return not torch.allclose(first, second, **_ROUNDING)  # type: ignore[arg-type]
+
+
+def generation_calls(trainer: Any) -> list[tuple[Any, str, bool]] | None:
+    """An owner and a name for each, and whether the trainer's weights are used inside. None for other trainers."""
+    if not (_is_trls(trainer) and hasattr(trainer, "_generate")):
+        return None
+    calls = [(trainer, "_generate", True)]
+    if vars(trainer).get("rollout_func") is not None:
+        calls.append((trainer, "rollout_func", False))
+    if vars(trainer).get("vllm_generation") is not None:
+        calls.append((trainer.vllm_generation, "generate", False))
+    return calls

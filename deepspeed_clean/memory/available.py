@@ -69,20 +69,20 @@ def cgroup_rooms(process: Path, system: Path) -> Iterator[tuple[str, int]]:
 def numa_rooms(process: Path, system: Path) -> Iterator[tuple[str, int]]:
     """The room on the NUMA nodes to which a cpuset or `numactl --membind` confines a process, if either does."""
     folder = system / "devices/system/node"
-    if len(every := _numbers(_read(folder / "has_memory"))) < 2:
+    if len(every := numbers_in(_read(folder / "has_memory"))) < 2:
         return
     allowed = re.search(r"Mems_allowed_list:\s*(\S+)", _read(process / "status"))
-    nodes = every & _numbers(allowed[1]) if allowed else every
+    nodes = every & numbers_in(allowed[1]) if allowed else every
     # The first mapping is the program's own, and shows the process's policy. Reading all would walk every page.
     with contextlib.suppress(OSError), open(process / "numa_maps") as mappings:
         if bound := re.match(r"\S+ bind\S*:(\S+)", mappings.readline()):
-            nodes = nodes & _numbers(bound[1]) or nodes
+            nodes = nodes & numbers_in(bound[1]) or nodes
     if nodes != every:
         kib = (int(size) for node in nodes for size in _NODE_ROOM.findall(_read(folder / f"node{node}/meminfo")))
         yield f"host memory on NUMA node(s) {sorted(nodes)}", 1024 * sum(kib)
 
 
-def _numbers(ranges: str) -> set[int]:
+def numbers_in(ranges: str) -> set[int]:
     """From the kernel's notation, such as `0-1,4`."""
     found = re.findall(r"(\d+)(?:-(\d+))?", ranges)
     return {number for first, last in found for number in range(int(first), int(last or first) + 1)}

@@ -21,7 +21,7 @@ _SECONDS_TO_WAIT = 600
 def library_for(name: str, sources: Path) -> Path:
     """Where the extension is cached. Other sources, another PyTorch or another Python give another place."""
     digest = hashlib.sha256(f"{torch.__version__} {torch.version.git_version} {torch.version.cuda}".encode())
-    for path in sorted(sources.iterdir()):
+    for path in sorted(filter(Path.is_file, sources.iterdir())):
         digest.update(path.read_bytes())
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     root = os.environ.get("TORCH_EXTENSIONS_DIR") or Path(home, "torch_extensions")
@@ -39,8 +39,6 @@ def load(name: str, library: Path) -> ModuleType:
 
 def build(name: str, sources: Path, **options: Any) -> ModuleType:
     """Load the extension, and compile it first if no process has yet. The options are `cpp_extension.load`'s."""
-    from torch.utils import cpp_extension  # It takes a moment, and looks for CUDA.
-
     library = library_for(name, sources)
     library.parent.mkdir(parents=True, exist_ok=True)
     # PyTorch's own lock is a file that a killed build leaves behind, and later ones wait for it for ever.
@@ -48,6 +46,8 @@ def build(name: str, sources: Path, **options: Any) -> ModuleType:
     with FileLock(library.with_suffix(".lock"), timeout=_SECONDS_TO_WAIT):
         if library.exists():
             return load(name, library)
+        from torch.utils import cpp_extension  # It takes a moment, and looks for CUDA.
+
         for abandoned in library.parent.glob(f"{library.name}.building-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=f"{library.name}.building-", dir=library.parent) as folder, _ninja():

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._compat import accelerator, cuda_allocator, pytorch
+from . import host_buffer
 
 
 def is_private(segment: Mapping[str, Any]) -> bool:
@@ -36,7 +37,8 @@ def keeps_pinned_memory() -> bool:
     return torch.cuda.is_initialized() and cuda_allocator.pinned_cache_emptier() is None
 
 
-def empty_pinned_cache() -> None:
+def empty_pinned_cache(timeout: float) -> None:
+    host_buffer.finish_freeing(timeout)
     if torch.cuda.is_initialized() and (empty := cuda_allocator.pinned_cache_emptier()):
         empty()
 

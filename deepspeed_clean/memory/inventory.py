@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._compat import accelerator, closures, pytorch, roles
 from ..reports import Place, Role
+from . import parked
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
 
@@ -42,7 +43,7 @@ def total_bytes(tensors: Iterable[torch.Tensor]) -> int:
 
 
 class Inventory:
-    """Storages by their id, each under the first name that led to it."""
+    """Storages by their id, each under the first name that led to it. Those that are parked on disk are left out."""
 
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
@@ -51,7 +52,10 @@ class Inventory:
     def add(self, name: str, tensor: torch.Tensor, role: Role = "other") -> None:
         if has_storage(tensor) and (key := pytorch.storage_id(tensor)) not in self.entries:
             storage = tensor.untyped_storage()
-            place: Place = "device" if not tensor.is_cpu else "pinned" if accelerator.is_pinned(tensor) else "host"
+            if (slot := parked.slot_of(storage)) is not None and slot.is_on_disk:
+                return
+            is_pinned = slot is not None or accelerator.is_pinned(tensor)
+            place: Place = "pinned" if is_pinned else "host" if tensor.is_cpu else "device"
             self.entries[key] = Entry(name, role, place, storage.data_ptr(), storage.nbytes(), StorageWeakRef(storage))
 
     def add_parts(self, parts: Mapping[str, Any]) -> None:

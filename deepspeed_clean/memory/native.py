@@ -13,6 +13,7 @@ from types import ModuleType
 
 import torch
 
+from ..errors import OptionError
 from . import building
 
 _NAME = "_segments"
@@ -50,11 +51,23 @@ def _built() -> ModuleType | str:
         # It has no device code, so it needs neither nvcc nor the CUDA libraries.
         module = building.build(_NAME, SOURCES, extra_include_paths=[str(headers)], extra_ldflags=["-lc10_cuda"])
     except (ImportError, OSError, RuntimeError, subprocess.SubprocessError) as error:
-        lines = str(error).strip().splitlines() or [type(error).__name__]
-        telling = next((line for line in lines if "error:" in line or "not found" in line), lines[0])
-        return f"the native helper, which needs a C++ compiler, did not build: {telling[:300]}"
+        return f"the native helper, which needs a C++ compiler, did not build: {_gist(error)}"
     _existing.cache_clear()
     return module
+
+
+def _gist(error: Exception) -> str:
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return next((line for line in lines if "error:" in line or "not found" in line), lines[0])[:300]
+
+
+@functools.cache
+def storage_swapper() -> ModuleType:
+    """For a PyTorch that cannot swap two storages' memory by itself."""
+    try:
+        return building.build("_swap", SOURCES / "swap")
+    except (ImportError, OSError, RuntimeError, subprocess.SubprocessError) as error:
+        raise OptionError(f"With this PyTorch, sleep needs a C++ compiler for its helper: {_gist(error)}.") from None
 
 
 def _cuda_headers() -> Path | None:

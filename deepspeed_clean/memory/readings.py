@@ -1,8 +1,11 @@
 """How much memory this process uses now."""
 
+import contextlib
 import ctypes
 import functools
 import gc
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
@@ -10,6 +13,7 @@ import torch
 
 from .._compat import cuda_allocator
 from ..reports import Readings
+from . import host_buffer
 from .inventory import total_bytes
 
 
@@ -19,7 +23,8 @@ def take() -> Readings:
     if not torch.cuda.is_initialized():
         return Readings(allocated=0, reserved=0, pinned=0, rss=rss)
     allocated, _, reserved = cuda_allocator.device_bytes(torch.cuda.current_device())
-    return Readings(allocated=allocated, reserved=reserved, pinned=cuda_allocator.pinned_bytes(), rss=rss)
+    pinned = cuda_allocator.pinned_bytes() + host_buffer.pinned_bytes()
+    return Readings(allocated=allocated, reserved=reserved, pinned=pinned, rss=rss)
 
 
 class _MallocInfo(ctypes.Structure):
@@ -52,3 +57,34 @@ def _heap_bytes() -> int:
         return counted
     tensors = (found for found in gc.get_objects() if issubclass(type(found), torch.Tensor))
     return total_bytes(tensor for tensor in tensors if tensor.is_cpu and not tensor.is_pinned())
+
+
+def read_counters(path: str) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 512)
+    finally:
+        os.close(descriptor)
+
+
+_uncounted = 0
+
+
+def disk_bytes() -> int:
+    """What this process has put into the page cache, by reading from disk or by writing."""
+    try:
+        read, written, cancelled = map(int, read_counters("/proc/self/io").split()[9:14:2])
+    except (OSError, ValueError):  # Some kernels and sandboxes do not count.
+        return 0
+    return read + written - cancelled - _uncounted
+
+
+@contextlib.contextmanager
+def io_not_counted() -> Iterator[None]:
+    """For files that leave the page cache again."""
+    global _uncounted
+    before = disk_bytes()
+    try:
+        yield
+    finally:
+        _uncounted += disk_bytes() - before

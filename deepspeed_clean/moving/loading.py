@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from .._compat import HOST, anatomy, optimizer_state, partitions, quantized
+from ..diagnose import owners
 from ..errors import DeepSpeedCleanWarning, DoesNotFitError, OptionError, RankError
 from ..integrations import peft_adapters
 from ..memory import available
 from ..ranks import DEFAULT_TIMEOUT, RankAgreement, hosts, seconds_in
-from ..reports import format_bytes
+from ..reports import ROLES, format_bytes
 from ..weights import listing, progress
 from ..weights.listing import Weight
 from ..weights.staging import Staging
@@ -67,6 +68,7 @@ def load_weights(
 
 
 def _check_engines(found: Subject, reset_optimizer: bool) -> None:
+    owners.make_readable(found.model, found.engines, ROLES if reset_optimizer else ["master_weights"])
     for engine in found.engines:
         if anatomy.wrapper_of(engine).get("zenflow"):
             raise OptionError("ZenFlow keeps updates under way that would overwrite the loaded weights.")

@@ -12,6 +12,7 @@ from .._compat import anatomy, blocks, methods, partitions, pytorch, training_st
 from ..engines import State, registry
 from ..errors import DestroyedError, DoesNotFitError, OptionError, RankError
 from ..integrations import peft_adapters, pretrained
+from ..parking import sleeper
 from ..parking.state import SavedState
 from ..ranks import DEFAULT_TIMEOUT, RankAgreement, hosts, seconds_in
 from ..ranks.streams import Synchronization
@@ -134,7 +135,9 @@ def _refusals() -> Iterator[None]:
 
 def _check(engine: Any, action: str) -> None:
     obstacle = training_state.obstacle(engine)
-    if pytorch.is_backward_running():
+    if sleeper.roles_asleep(engine):
+        obstacle = "it is asleep; call wake() first"
+    elif pytorch.is_backward_running():
         obstacle = "a backward pass is running"
     elif blocks.open_on(list(filter(partitions.is_partitioned, anatomy.parameters_of(engine)))):
         obstacle = "leave the GatheredParameters block first"

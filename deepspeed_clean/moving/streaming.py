@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._compat import accelerator, blocks, methods, partitions
+from ..diagnose import owners
 from ..engines import registry
 from ..errors import DeepSpeedCleanError, OptionError, RankError
 from ..integrations import peft_merging
@@ -123,6 +124,7 @@ def units_of(found: Subject, options: Options) -> list[Unit]:
 
 
 def plan(found: Subject, units: list[Unit], options: Options) -> Stream:
+    owners.make_readable(found.model, found.engines, ["master_weights"] * options.master)
     precise = {
         param: master for engine in found.engines * options.master for param, master in masters.of(engine).items()
     }

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from .._compat import anatomy, features, partitions
+from ..diagnose import owners
 from ..engines import State, origin, registry
 from ..errors import NoWeightsError, OptionError, RankError
 from ..integrations import FRAMEWORKS, framework_of
@@ -28,6 +29,7 @@ class Subject:
             raise NoWeightsError("This engine's parameters are empty. After offload_states(), call reload_states().")
         if any(map(features.is_generating, self.engines)):
             raise OptionError("This hybrid engine has rearranged its weights to generate. Call engine.train() first.")
+        owners.make_readable(self.model, self.engines, owners.WEIGHTS)
         return splits.whole_model(self.model, self.engines, timeout)
 
     def wait_for_updates(self, timeout: float) -> None:

@@ -1,1 +1,1 @@
-"""Copies of an engine's state, from which it can be put back as it was."""
+"""An engine's state, moved away for a sleep or copied for a snapshot."""

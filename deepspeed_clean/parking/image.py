@@ -17,6 +17,7 @@ import torch
 
 from .._compat import partitions, pytorch, training_state
 from ..errors import OptionError
+from ..memory import copying
 from .storages import SavedStorage, View, check_room
 
 Root = tuple[Any, Collection[str] | None]  # An object, and the attributes that count. None: all.
@@ -54,8 +55,7 @@ class Writer:
     def write(self) -> None:
         """It can be repeated."""
         self._made.clear()
-        for saved, storage in self.storages.items():
-            saved.write(storage)
+        copying.copy(pair for saved, storage in self.storages.items() for pair in saved.to_write(storage))
         for root in self._roots:
             self.value(root, None)
 

@@ -9,7 +9,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._compat import HOST
 from ..errors import DoesNotFitError
-from ..memory import available, transfer
+from ..memory import available, copying, host_buffer
+from ..memory.copying import Pair
 from ..reports import format_bytes
 
 
@@ -58,9 +59,10 @@ class SavedStorage:
                 merged.append((start, end))
         return merged
 
-    def fill(self, storage: torch.UntypedStorage, copies: Iterator[torch.Tensor]) -> None:
+    def to_fill(self, storage: torch.UntypedStorage, copies: Iterator[torch.Tensor]) -> list[Pair]:
         self._pieces = [View(torch.uint8, start, torch.Size([end - start]), (1,)) for start, end in self.spans()]
-        self._copies = list(transfer.copy((next(copies), piece.on(storage)) for piece in self._pieces))
+        self._copies = [next(copies) for _ in self._pieces]
+        return list(zip(self._copies, (piece.on(storage) for piece in self._pieces), strict=True))
 
     def allocate(self) -> torch.UntypedStorage:
         """What was not saved is scratch space, or padding."""
@@ -68,9 +70,9 @@ class SavedStorage:
             self.size, dtype=torch.uint8, device=self.device, pin_memory=self._is_pinned
         ).untyped_storage()
 
-    def write(self, storage: torch.UntypedStorage) -> None:
+    def to_write(self, storage: torch.UntypedStorage) -> list[Pair]:
         self.reference = StorageWeakRef(storage)
-        list(transfer.copy(zip((piece.on(storage) for piece in self._pieces), self._copies, strict=True)))
+        return list(zip((piece.on(storage) for piece in self._pieces), self._copies, strict=True))
 
 
 def sizes(saved: Iterable[SavedStorage], to_host: bool) -> list[tuple[torch.device, int]]:
@@ -79,13 +81,15 @@ def sizes(saved: Iterable[SavedStorage], to_host: bool) -> list[tuple[torch.devi
 
 
 def fill(pairs: Sequence[tuple[SavedStorage, torch.UntypedStorage]], to_host: bool) -> None:
-    wanted = sizes((saved for saved, _ in pairs), to_host)
-    copies: Iterator[torch.Tensor] = (torch.empty(size, dtype=torch.uint8, device=place) for place, size in wanted)
-    if all(place == HOST for place, _ in wanted):
-        copies = transfer.paged_in(copies)
-    for saved, storage in pairs:
-        saved.fill(storage, copies)
-    next(copies, None)  # Ends its threads.
+    """What leaves a GPU goes into one host buffer, from which it comes back at the speed of the link."""
+    leaving = [saved for saved, _ in pairs if to_host and saved.device.type == "cuda"]
+    slots = iter(host_buffer.allocate_slots([size for _, size in sizes(leaving, to_host)]))
+    others = sizes((saved for saved, _ in pairs if not (to_host and saved.device.type == "cuda")), to_host)
+    rest = (torch.empty(size, dtype=torch.uint8, device=place) for place, size in others)
+    is_leaving = set(leaving).__contains__
+    copying.copy(
+        pair for saved, storage in pairs for pair in saved.to_fill(storage, slots if is_leaving(saved) else rest)
+    )
 
 
 def check_room(wanted: Iterable[tuple[torch.device, int]]) -> None:

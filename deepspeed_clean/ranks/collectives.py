@@ -147,6 +147,10 @@ class Series:
             task = Task(lambda: distributed.connect_privately(*arguments))
             self._through = task.result_within(self._timeout, _late(self._timeout))
 
+    @property
+    def has_more(self) -> bool:
+        return self._launched < self.count
+
     def start(self) -> None:
         """Needs every rank of the group. Begins to send this rank's row, and to fill the others."""
         log("starting all-gather %d of %d", self._launched + 1, self.count)

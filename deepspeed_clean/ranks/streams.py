@@ -8,6 +8,7 @@ and may be an optimizer step.
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
@@ -20,6 +21,9 @@ from .deadlines import GRACE, Task, log, poll
 T = TypeVar("T")
 
 _STREAMS_TO_TRY = 8
+
+_is_beside = ContextVar("is_beside", default=False)
+is_beside_stuck_work = _is_beside.get
 
 
 def task(action: Callable[[], T]) -> Task[T]:
@@ -61,7 +65,11 @@ def beside_stuck_work() -> Iterator[None]:
     for _ in range(_STREAMS_TO_TRY):
         stream = torch.cuda.Stream()
         if poll(stream.record_event().query, GRACE / _STREAMS_TO_TRY):
-            with torch.cuda.stream(stream):
-                yield
+            token = _is_beside.set(True)
+            try:
+                with torch.cuda.stream(stream):
+                    yield
+            finally:
+                _is_beside.reset(token)
             return
     raise RankError("The GPU is blocked by a collective that another rank never joined.")

@@ -6,6 +6,7 @@ from .engines import EnginesReport, EngineState, LiveEngine
 from .holders import Holder, HolderKind, HoldersReport
 from .roles import MemoryReport
 from .segments import Owner, Segment, SegmentsReport
+from .sleep import SleepReport
 from .teardown import Placement, Survivor, TeardownReport
 from .watch import Action, Finding, Phase, Point, Verdict, WatchReport
 
@@ -32,6 +33,7 @@ __all__ = [
     "Role",
     "Segment",
     "SegmentsReport",
+    "SleepReport",
     "Survivor",
     "TeardownReport",
     "Verdict",

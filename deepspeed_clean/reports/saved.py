@@ -12,6 +12,7 @@ from .engines import EnginesReport
 from .holders import HoldersReport
 from .roles import MemoryReport
 from .segments import SegmentsReport
+from .sleep import SleepReport
 from .teardown import TeardownReport
 from .watch import WatchReport
 
@@ -21,6 +22,7 @@ _NEWEST_FORMAT = 1
 # Format 1 does not name a report's kind. Each of these fields is in no kind that comes after it here.
 _KINDS: dict[str, type[Record]] = {
     "freed_bytes": TeardownReport,
+    "moved": SleepReport,
     "verdict": WatchReport,
     "runs": CheckReport,
     "subject": HoldersReport,

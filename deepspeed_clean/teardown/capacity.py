@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .._compat import HOST, accelerator, partitions, roles
-from ..memory import available, caches
+from ..memory import available, caches, parked
 from ..memory.inventory import Inventory, total_bytes
 from ..ranks import hosts
 from ..reports import format_bytes
@@ -45,7 +45,8 @@ def for_whole_weights(
         source = sources.get(tensor) if isinstance(tensor, nn.Parameter) else None
         now = source or tensor
         itemsize = 4 if master and target.can_widen(tensor) else now.dtype.itemsize
-        if (source and source.ranks > 1) or now.device != destination or now.dtype.itemsize != itemsize:
+        is_away = now.device != destination or parked.is_parked(partitions.stored(tensor))
+        if (source and source.ranks > 1) or is_away or now.dtype.itemsize != itemsize:
             needed[_side(destination)] += now.shape.numel() * itemsize
     return needed
 

@@ -66,7 +66,7 @@ def _make_room(needed: capacity.Sizes, plan: Plan) -> capacity.Demand:
     if needed["device"]:
         accelerator.empty_cache()
     if needed["host"] and not plan.is_stuck:
-        caches.empty_pinned_cache()
+        caches.empty_pinned_cache(plan.agreement.timeout)
     # Otherwise malloc's free pages are better used as they are.
     if needed["host"] and needed["host"] * len(plan.agreement.ranks) > min(available.host_limits().values()):
         caches.trim_heap()

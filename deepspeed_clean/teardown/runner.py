@@ -17,10 +17,10 @@ from .._compat.zero3 import partitions
 from ..engines import tombstone
 from ..engines.tombstone import TeardownRecord
 from ..errors import DeepSpeedCleanError, TeardownError
-from ..memory import readings
+from ..memory import host_buffer, readings
 from ..ranks import collectives, log, turns
 from ..reports import TeardownReport
-from . import graphs, placement, preflight, recover, secure, steps, verify
+from . import asleep, graphs, placement, preflight, recover, secure, steps, verify
 from . import target as targets
 from .accounting import Accounting
 from .options import Options, validate
@@ -41,7 +41,7 @@ def run(thing: nn.Module, options: Options) -> tuple[TeardownReport, list[Teardo
 
     def attempt() -> tuple[TeardownReport, list[TeardownRecord]]:
         # Tensors made in inference mode could never be trained. A collection would take longer than all the rest.
-        with torch.inference_mode(False), torch.no_grad(), heap.collector_paused():
+        with torch.inference_mode(False), torch.no_grad(), heap.collector_paused(), host_buffer.freed_in_background():
             return _run_phases(thing, options)
 
     with torch.cuda.device(targets.device_of(thing) or -1):
@@ -64,6 +64,7 @@ def _run_phases(thing: nn.Module, options: Options) -> tuple[TeardownReport, lis
         log("teardown step: check")
         target = targets.find(thing)
         recover.resume(target, options)
+        away = asleep.prepare(target, options)
         accounting = Accounting(target)
         plan = preflight.check(target, options, accounting.inventory)
     with plan.agreement.attempt("finish the teardown"):
@@ -72,7 +73,7 @@ def _run_phases(thing: nn.Module, options: Options) -> tuple[TeardownReport, lis
             secure.secure(target, plan)
         try:
             records = [_begin(facts) for facts in target.engines]
-            ceiling = before.allocated + max((param.nbytes for param in target.params), default=0)
+            ceiling = before.allocated + away + max((param.nbytes for param in target.params), default=0)
             failures = _take_apart(target, plan, accounting, ceiling)
         except BaseException:  # An interrupt must not leave a model that saves itself as empty tensors.
             if not target.has_whole_engine:
@@ -123,6 +124,7 @@ def _take_apart(target: Target, plan: Plan, accounting: Accounting, ceiling: int
     def place() -> None:
         with plan.agreement.attempt("place the weights"):
             placement.place(target, plan, ceiling)
+            asleep.wake_weights(target, plan)
 
     failures = _run_steps(
         {

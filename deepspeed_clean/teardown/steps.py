@@ -165,7 +165,7 @@ def return_device_memory(target: Target, plan: Plan, ceiling: int) -> None:
 
 def return_host_memory(plan: Plan, accounting: Accounting) -> None:
     if not plan.is_stuck:
-        caches.empty_pinned_cache()
+        caches.empty_pinned_cache(plan.agreement.timeout)
     if caches.keeps_pinned_memory() and (nbytes := accounting.freed_pinned()):
         plan.notes.append(
             f"At least {format_bytes(nbytes)} of pinned memory stays in PyTorch's cache, where the next engine can "

@@ -1,14 +1,14 @@
 """One bucket of a stream: tensors that are gathered together, perhaps while the caller uses the bucket before."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 
-from .._compat import HOST, distributed, pytorch
-from ..memory import transfer
+from .._compat import distributed, pytorch
+from ..memory.copying import Copier, Pair
 from ..ranks import RankAgreement
 from ..ranks.collectives import StoppedError
 from .gather import Gather, in_step, longest_part
@@ -29,6 +29,7 @@ class Channel:
     agreement: RankAgreement
     is_private: bool  # The process groups are out of step, so each bucket goes through a gloo group of its own.
     numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+    copier: Copier = field(default_factory=Copier)
 
 
 class Bucket:
@@ -85,13 +86,19 @@ class Bucket:
         except StoppedError as error:
             self._channel.agreement.raise_failure(str(error))
         wholes, self._wholes = self._wholes, []
+        list(self._channel.copier.copy(self._local_pairs(wholes)))
         for index, (whole, source) in enumerate(zip(wholes, self._sources, strict=False)):
             if isinstance(source, torch.Tensor) and not pytorch.is_ordinary(source):
                 wholes[index] = source.detach().clone().to(whole.device)
-            elif isinstance(source, torch.Tensor) or source.ranks == 1:
-                values = source if isinstance(source, torch.Tensor) else source.own_elements().view(source.shape)
-                next(transfer.copy([(whole, values)]))
         return wholes
+
+    def _local_pairs(self, wholes: list[torch.Tensor]) -> Iterator[Pair]:
+        """For the tensors that are all on this rank."""
+        for whole, source in zip(wholes, self._sources, strict=False):
+            if isinstance(source, torch.Tensor):
+                yield from [(whole, source)] * pytorch.is_ordinary(source)
+            elif source.ranks == 1:
+                yield whole, source.own_elements().view(source.shape)
 
     def _allocate(self) -> None:
         if self._device is not None and not self._wholes:
@@ -99,11 +106,10 @@ class Bucket:
 
     def _receive(self) -> None:
         for each, indexes in zip(self._gathers or (), self._groups.values(), strict=False):
-            each.run((self._wholes[index] if self._wholes else None for index in indexes), int)
+            each.run((self._wholes[index] if self._wholes else None for index in indexes), int, self._channel.copier)
         self._gathers = []
 
 
 def allocate(kinds: Sequence[tuple[torch.Size, torch.dtype]], device: torch.device) -> list[torch.Tensor]:
     like = torch.empty(0, dtype=torch.uint8, device=device)  # Inside `zero.Init`, `torch.empty` changes float dtypes.
-    tensors = [like.new_empty(shape, dtype=dtype) for shape, dtype in kinds]
-    return list(transfer.paged_in(tensors)) if device == HOST else tensors
+    return [like.new_empty(shape, dtype=dtype) for shape, dtype in kinds]

@@ -3,16 +3,16 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._compat import HOST
 from ..errors import DoesNotFitError
 from ..memory import transfer
+from ..memory.copying import Copier
 from ..ranks import GRACE, RankAgreement
 from ..ranks.collectives import Series, StoppedError
 from . import progress
@@ -58,11 +58,10 @@ def gather(
     with in_step(gathers, agreement):
         agree() if agree else agreement.agree("start the gather")
         total = sum(sources[param].nbytes for params in groups.values() for param in params)
-        with progress.bar("Gathering weights", total, agreement.rank) as bar:
+        with progress.bar("Gathering weights", total, agreement.rank) as bar, Copier() as copier:
             for each, params in zip(gathers, groups.values(), strict=True):
                 each.series.connect(agreement.call or "")
-                with contextlib.closing(_targets(params, wholes, device)) as targets:
-                    each.run(targets, bar.update)
+                each.run(map(wholes.get, params), bar.update, copier)
     return wholes
 
 
@@ -74,11 +73,6 @@ def _allocate(sources: Sources, device: torch.device) -> Wholes:
         else param.data.new_empty(source.shape, dtype=source.dtype, device=device)
         for param, source in sources.items()
     }
-
-
-def _targets(params: list[nn.Parameter], wholes: Wholes, on: torch.device) -> Generator[Any, None, None]:
-    is_paged = on == HOST and all(param in wholes for param in params)
-    yield from transfer.paged_in(map(wholes.__getitem__, params)) if is_paged else map(wholes.get, params)
 
 
 @contextlib.contextmanager
@@ -164,21 +158,23 @@ class Gather:
             self.series.start()
             self._in_flight = pieces
 
-    def run(self, wholes: Iterator[torch.Tensor | None], advance: Callable[[int], object]) -> None:
-        """Needs every rank of the group. Takes one tensor to fill for each source, or None, as late as possible."""
-        taken: list[torch.Tensor | None] = []
-
-        def received(pieces: Sequence[list[_Piece]]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-            for row, sent in zip(self.series.rows, pieces, strict=True):
-                for piece in sent:
-                    while len(taken) <= piece.tensor:
-                        taken.append(None if (whole := next(wholes)) is None else _bytes_of(whole))
-                    if (target := taken[piece.tensor]) is not None:
-                        yield target[piece.in_whole], row[piece.in_row]
-
+    def run(self, wholes: Iterator[torch.Tensor | None], advance: Callable[[int], object], copier: Copier) -> None:
+        """Needs every rank of the group. Takes one tensor to fill for each source, or None."""
+        targets = [None if whole is None else _bytes_of(whole) for whole in wholes]
+        # On its way to the host, a message is first put aside, so that the next can arrive meanwhile.
+        is_download = not self.series.rows.is_cpu and any(each is not None and each.is_cpu for each in targets)
         self.start()
         while (pieces := self._in_flight) is not None:
             self.series.wait()
-            advance(sum(target.nbytes for target in transfer.copy(received(pieces))))
-            self._in_flight = None
+            rows, self._in_flight = self.series.rows, None
+            if is_download and self.series.has_more:
+                rows = rows.clone()
+                self.start()
+            received = (
+                (target[piece.in_whole], row[piece.in_row])
+                for row, sent in zip(rows, pieces, strict=True)
+                for piece in sent
+                if (target := targets[piece.tensor]) is not None
+            )
+            advance(sum(target.nbytes for target in copier.copy(received)))
             self.start()

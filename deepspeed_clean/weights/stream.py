@@ -71,7 +71,7 @@ class Stream:
         batches = list(self._batches())
         queue = collections.deque(self._bucket(batch, channel, device) for batch in batches)
         try:
-            with agreement.attempt("stream the weights"):
+            with channel.copier, agreement.attempt("stream the weights"):
                 for batch in batches:
                     check()
                     queue[0].start()
@@ -136,7 +136,7 @@ class Stream:
             results += unit.compute(arguments) if unit.compute else arguments
         outputs = [self._as_given(weight) for unit in batch for weight in unit.outputs]
         results = [result.to(weight.dtype) for result, weight in zip(results, outputs, strict=True)]
-        transfer.move([result for result in results if result.device != device], device)
+        transfer.move([result for result in results if result.device != device], device, copier=channel.copier)
         return collections.deque(zip((weight.name for weight in outputs), results, strict=True))
 
     def _join(self, inputs: list[Weight], values: list[Any], channel: Channel, device: torch.device | None) -> None:

@@ -17,28 +17,26 @@ from rig.setups import over, two_ranks
 from rig.training import Setup
 from tests.teardown import test_quantized
 
+SETUPS = [
+    (1, Setup(0, "fp32", optimizer="client")),
+    (1, Setup(0, "fp16", extra=DYNAMIC)),
+    (2, Setup(0)),
+    (1, Setup(1)),
+    (2, Setup(1, extra={"data_types": {"grad_accum_dtype": "fp32"}})),
+    (1, Setup(1, offload="optimizer")),
+    (2, Setup(2, "fp16", zero={"overlap_comm": True}, extra=DYNAMIC)),
+    (1, Setup(2, "fp32", extra={"data_types": {"grad_accum_dtype": "fp32"}})),
+    (2, Setup(2, offload="optimizer", optimizer="native")),
+    (1, Setup(2, optimizer="native")),
+    (1, Setup(3, "fp32")),
+    (1, Setup(3, "fp16", offload="both", optimizer="native", zero={"sub_group_size": 2000}, extra=DYNAMIC)),
+    (2, Setup(3, zero={"zero_hpz_partition_size": 2})),
+    (2, Setup(3, optimizer="none")),
+    (2, Setup(3, optimizer="client")),
+]
 
-@pytest.mark.parametrize(
-    ("ranks", "setup"),
-    [
-        (1, Setup(0, "fp32", optimizer="client")),
-        (1, Setup(0, "fp16", extra=DYNAMIC)),
-        (2, Setup(0)),
-        (1, Setup(1)),
-        (2, Setup(1, extra={"data_types": {"grad_accum_dtype": "fp32"}})),
-        (1, Setup(1, offload="optimizer")),
-        (2, Setup(2, "fp16", zero={"overlap_comm": True}, extra=DYNAMIC)),
-        (1, Setup(2, "fp32", extra={"data_types": {"grad_accum_dtype": "fp32"}})),
-        (2, Setup(2, offload="optimizer", optimizer="native")),
-        (1, Setup(2, optimizer="native")),
-        (1, Setup(3, "fp32")),
-        (1, Setup(3, "fp16", offload="both", optimizer="native", zero={"sub_group_size": 2000}, extra=DYNAMIC)),
-        (2, Setup(3, zero={"zero_hpz_partition_size": 2})),
-        (2, Setup(3, optimizer="none")),
-        (2, Setup(3, optimizer="client")),
-    ],
-    ids=str,
-)
+
+@pytest.mark.parametrize(("ranks", "setup"), SETUPS, ids=str)
 def test_before_the_first_step_in_the_middle_of_one_and_after_some(ranks, setup):
     deepspeed_clean.patch()  # For several hpZ models.
     setup = dataclasses.replace(setup, extra=setup.extra | {"gradient_accumulation_steps": 2})

@@ -1,16 +1,20 @@
-"""Snapshots of LoRA models, and under Trainers and Accelerators."""
+"""Snapshots and sleep of LoRA models, and under Trainers and Accelerators."""
 
 import peft
 import pytest
 import torch
 import transformers
 
-from deepspeed_clean import OptionError, snapshot
+from deepspeed_clean import OptionError, asleep, snapshot
+from deepspeed_clean.callbacks.trl import sleep_while_generating
+from deepspeed_clean.parking import sleeper
+from deepspeed_clean.reports import ROLES
 
 from rig import hugging_face as hf
 from rig import training
 from rig.moving import assert_equal, streamed
 from rig.setups import two_ranks, zero2_and_zero3
+from rig.sleeping import folders, spoil_free_memory
 from rig.training import Setup, device
 
 
@@ -83,3 +87,42 @@ def test_an_accelerators_scheduler_goes_back(ranks):
     point, expected = snapshot(accelerator), [train() for _ in range(2)]
     point.restore()
     assert [train() for _ in range(2)] == expected
+
+
+@two_ranks
+@zero2_and_zero3
+def test_a_lora_engine_sleeps(ranks, stage):
+    _, train = lora_engine(stage)
+    expected = [train() for _ in folders()]
+    engine, train = lora_engine(stage)
+    for folder, loss in zip(folders(), expected, strict=True):
+        with asleep(engine, folder=folder) as report:
+            assert report.moved["weights"] > 10 * report.moved["optimizer_state"] > 0
+            assert "model.norm.weight" in streamed(engine, merge_adapters=True)
+            spoil_free_memory()
+        assert train() == loss
+
+
+def test_a_trl_trainer_sleeps_with_its_reference_model_while_it_generates(ranks, tmp_path):
+    trl, datasets = pytest.importorskip("trl", "1.0"), pytest.importorskip("datasets")
+    for part in (hf.llama(), hf.tokenizer()):
+        part.save_pretrained(tmp_path)
+    settings = {"num_generations": 2, "max_completion_length": 3, "beta": 0.1}
+    args = hf.arguments(hf.config(2), trl.GRPOConfig, **settings)
+    prompts = datasets.Dataset.from_dict({"prompt": ["2 4 6"] * 4})
+    trainer = trl.GRPOTrainer(str(tmp_path), lambda completions, **_: list(map(len, completions)), args, prompts)
+    seen = []
+
+    def look(*_):
+        seen.append([len(sleeper.roles_asleep(each)) for each in (trainer.model_wrapped, trainer.ref_model)])
+
+    trainer.model.register_forward_pre_hook(look)
+    for _ in range(2):
+        sleep_while_generating(trainer)
+    trainer.train()
+    assert seen[0] == [len(ROLES) - 2] * 2 and seen[-1] == [
+        0,
+        0,
+    ]  # It generates with its own weights, and then trains.
+    with pytest.raises(OptionError, match="GRPOTrainer"):
+        sleep_while_generating(hf.trainer(None))

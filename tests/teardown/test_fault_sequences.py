@@ -1,4 +1,4 @@
-"""Random sequences of training, roll-backs, clean-ups by hand, faults and teardowns lose no weight and hang no rank.
+"""Random sequences of training, sleeps, roll-backs, clean-ups, faults and teardowns lose no weight and hang no rank.
 
 A longer run: `FAULT_SEEDS=1000:1200 pytest -n auto tests/teardown/test_fault_sequences.py`.
 """
@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import random
+import tempfile
 import time
 import warnings
 
@@ -19,6 +20,7 @@ from deepspeed_clean import DeepSpeedCleanError, NoWeightsError
 
 from rig import by_hand
 from rig.faults import PACKAGE, at_event, in_small_messages, raising, within
+from rig.moving import assert_equal, streamed
 from rig.ranks import from_all
 from rig.training import Setup, assert_weights, batch, device, masters, weights
 
@@ -66,7 +68,7 @@ class Story:
         master = self.draw("master", [False, False, True]) and run.steps > 0 and setup.stage > 0
         expected = (masters if master else weights)(run.model)
 
-        self.draw("detour", [self.nothing, self.roll_back, self.load_again])(run)
+        self.draw("detour", [self.nothing, self.roll_back, self.load_again, self.sleep])(run)
         self.draw("then", [self.nothing, self.fail_in_training, self.nothing])(run)
         if clean_up := self.draw("by hand", [None, None, None, self.random.choice(by_hand.ALL)]):
             if master and clean_up is not by_hand.drop_optimizer:  # The others may let the masters go.
@@ -92,18 +94,28 @@ class Story:
         run.train(1)
         self.with_and_without_fault(functools.partial(deepspeed_clean.load_weights, run.model, saved))
 
-    def with_and_without_fault(self, call):
+    def sleep(self, run):
+        """Some of the engine may still be asleep during the teardown."""
+        folder = self.draw("folder", [None, tempfile.gettempdir()])
+        keep, saved = self.draw("keep", [(), "weights"]), streamed(run.model)
+        self.with_and_without_fault(functools.partial(deepspeed_clean.sleep, run.engine, keep, folder))
+        assert_equal(streamed(run.model), saved)
+        only = self.draw("wake", [None, "weights", ()])
+        self.with_and_without_fault(functools.partial(deepspeed_clean.wake, run.engine, only), events=1500)
+
+    def with_and_without_fault(self, call, events=4000):
         fault, failing = self.draw("fault", ["Ctrl-C", "out of memory"]), self.some_ranks()
         with (
             within(2 * TIMEOUT),
             contextlib.suppress(KeyboardInterrupt, torch.OutOfMemoryError, DeepSpeedCleanError),
-            at_event(self.draw("at", range(1, 4000)) * (self.rank in failing), FAULTS[fault]),
+            at_event(self.draw("at", range(1, events)) * (self.rank in failing), FAULTS[fault]),
         ):
             call(timeout=TIMEOUT)
         from_all()
         call(timeout=60)
 
     def fail_in_training(self, run):
+        deepspeed_clean.wake(run.engine)
         plant = raising(torch.OutOfMemoryError)
         hook = self.draw("failing in", [run.model.norm.register_forward_pre_hook, run.model.gain.register_hook])
         with hook(plant), pytest.raises(torch.OutOfMemoryError):

@@ -81,19 +81,41 @@ def holds_state(thing: Any, is_deep: bool) -> bool:
     return is_deep or (closures.is_deepspeeds(kind) and not _MACHINERY.search(kind.__module__))
 
 
-def obstacle(engine: Any) -> str | None:
-    """Why this engine's state cannot be copied or written now."""
-    wrapper = anatomy.wrapper_of(engine)
-    if wrapper.get("swap_optimizer") or any(map(nvme.is_on_disk, anatomy.parameters_of(engine))):
-        return "it keeps state on NVMe"
-    if (
-        wrapper.get("zenflow")
-        or features.workers_of(engine)
-        or "reflow" in type(vars(engine).get("optimizer")).__module__
-    ):
+def uses_nvme(engine: Any) -> bool:
+    is_swapping = anatomy.wrapper_of(engine).get("swap_optimizer")
+    return bool(
+        is_swapping or (anatomy.stage_of(engine) == 3 and any(map(nvme.is_on_disk, anatomy.parameters_of(engine))))
+    )
+
+
+def _outside_python(engine: Any, *, on_host: bool) -> str | None:
+    is_reflow = "reflow" in type(vars(engine).get("optimizer")).__module__
+    if on_host and (anatomy.wrapper_of(engine).get("zenflow") or features.workers_of(engine) or is_reflow):
         return "ZenFlow, SuperOffload and Reflow keep state in workers of their own"
     if vars(engine).get("_deepcompile_active") or vars(engine).get("_deepcompile_native_initialized"):
         return "DeepCompile keeps state in C++"
+    return None
+
+
+def obstacle_to_moving(engine: Any, has_graphs: bool, on_host: bool) -> str | None:
+    """Why this engine's memory must keep its addresses. `has_graphs`: whether the process has captured any."""
+    config = vars(engine).get("_config")
+    groups = getattr(vars(engine).get("basic_optimizer"), "param_groups", ())
+    is_capturable = getattr(config, "graph_harvesting", False) or any(group.get("capturable") for group in groups)
+    if vars(engine).get("cuda_graph_created") or (has_graphs and is_capturable):
+        return "a captured CUDA graph has the addresses of its tensors"
+    if getattr(config, "aio_config", {}).get("use_gds") and uses_nvme(engine):
+        return "GPUDirect Storage has the addresses of its buffers"
+    return _outside_python(engine, on_host=on_host)
+
+
+def obstacle(engine: Any) -> str | None:
+    """Why this engine's state cannot be copied or written now."""
+    wrapper = anatomy.wrapper_of(engine)
+    if uses_nvme(engine):
+        return "it keeps state on NVMe"
+    if reason := _outside_python(engine, on_host=True):
+        return reason
     if wrapper.get("offloaded_states"):
         return "its state is offloaded; call reload_states() first"
     if features.is_generating(engine):

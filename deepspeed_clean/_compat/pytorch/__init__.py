@@ -149,3 +149,10 @@ def has_storage_of(tensor: torch.Tensor, nbytes: int) -> bool:
     if type(tensor) is torch.Tensor and tensor.numel() * tensor.element_size() < nbytes and not tensor._is_view():
         return False
     return is_ordinary(tensor) and tensor.untyped_storage().nbytes() >= nbytes
+
+
+def has_cuda_graph(module: nn.Module) -> bool:
+    """As an attribute, or in the `forward` that `make_graphed_callables` gave it."""
+    state = vars(module)
+    is_graphed = getattr(state.get("forward"), "__module__", None) == torch.cuda.graphs.__name__
+    return is_graphed or any(issubclass(type(value), torch.cuda.CUDAGraph) for value in state.values())

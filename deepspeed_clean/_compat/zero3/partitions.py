@@ -202,3 +202,9 @@ def is_persistent(param: Any) -> bool:
 
 def is_in_use(param: Any) -> bool:
     return bool(param.ds_active_sub_modules)
+
+
+def stored_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensor or its shard, and the scales of a shard that ZeRO++ has quantized."""
+    scales = vars(values := stored(tensor)).get("ds_quant_scale")
+    return [values] if scales is None else [values, scales]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..._compat import accelerator, cuda_allocator
-from ...memory import readings
+from ...memory import host_buffer, readings
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 # Counting malloc's bytes walks its free lists, which costs more than all else. So it is done only as often as this
@@ -70,15 +70,20 @@ class Sampler:
         return self._sample(self.device(), graphs, True)
 
     def _sample(self, device: Device, graphs: int, with_heap: bool) -> Sample:
-        self.rss, self.mapped = (int(pages) * _PAGE for pages in _read("/proc/self/statm").split()[1:3])
+        self.rss, self.mapped = (
+            int(pages) * _PAGE for pages in readings.read_counters("/proc/self/statm").split()[1:3]
+        )
         if with_heap:
             self._count_heap()
-            self._transferred = _transferred()
-        anonymous = self.rss - self.mapped
+            self._transferred = readings.disk_bytes()
+        in_buffers = host_buffer.pinned_bytes()
+        anonymous = self.rss - self.mapped - in_buffers
         self.mapped -= device.pinned  # The driver maps it as shared memory.
         files = self.mapped + self._transferred
         heap = anonymous if self._heap is None else self._heap
-        return Sample(device.allocated, device.pinned, heap, anonymous, files, sys.getrefcount(torch.Tensor), graphs)
+        return Sample(
+            device.allocated, device.pinned + in_buffers, heap, anonymous, files, sys.getrefcount(torch.Tensor), graphs
+        )
 
     def _count_heap(self) -> None:
         started = time.thread_time()
@@ -87,19 +92,3 @@ class Sampler:
         self._heap_due = time.perf_counter() + cost / _AFFORDABLE_SHARE
         self._last_gap, self._counted_at = self._steps - self._counted_at or self._last_gap, self._steps
         self._is_slow = cost > _VERY_SLOW
-
-
-def _read(path: str) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.read(descriptor, 512)
-    finally:
-        os.close(descriptor)
-
-
-def _transferred() -> int:
-    try:
-        read, written, cancelled = map(int, _read("/proc/self/io").split()[9:14:2])
-    except (OSError, ValueError):  # Some kernels and sandboxes do not count.
-        return 0
-    return read + written - cancelled

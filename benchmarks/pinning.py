@@ -1,0 +1,105 @@
+"""Offloading to pinned memory in four ways: the start, the memory, a step and the teardown. Needs a GPU.
+
+The first way is DeepSpeed's default, torn down by an earlier commit of this package.
+"""
+
+import argparse
+import functools
+import importlib
+import os
+import statistics
+import sys
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from benchmarks import tables
+from benchmarks.against import checkout
+from benchmarks.timing import seconds
+from rig import measure, ranks
+from rig.training import Setup, device
+
+SIZE = {"width": 3000, "depth": 60}  # 0.55 billion parameters.
+OURS = "`patch()`"
+WAYS = {
+    "Stock": {},
+    "`pinned_use_cuda_host_register`": {
+        "PYTORCH_CUDA_ALLOC_CONF": "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
+    },
+    "`DS_PIN_MEMORY_BACKEND=native`": {"DS_PIN_MEMORY_BACKEND": "native"},
+    OURS: {},
+}
+
+
+def join_with(way, rank, world, folder):
+    os.environ.update(WAYS[way])
+    torch.set_num_threads(len(os.sched_getaffinity(0)) // world)
+    ranks.join(rank, world, folder)
+
+
+def package_in(folder):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "deepspeed_clean"] * bool(folder):
+        del sys.modules[name]
+    sys.path[:0] = [folder] * bool(folder)
+    return importlib.import_module("deepspeed_clean")
+
+
+def one_engine(stage, way, earlier, steps):
+    package = package_in(earlier if way == "Stock" else None)
+    zero = {"overlap_comm": True, "reduce_bucket_size": 5 * 10**7, "allgather_bucket_size": 5 * 10**7}
+    setup = Setup(stage, offload="both" if stage == 3 else "optimizer", optimizer="native", zero=zero)
+    package.patch()
+    setup.trained().engine.destroy(full=True)  # It loads the operators and the kernels.
+    with device():
+        model = setup.model(**SIZE)
+
+    runs, losses, before = [], [], measure.trimmed_rss()
+    starting = seconds(lambda: runs.append(setup.start(model)))
+    stepping = statistics.median([seconds(lambda: losses.extend(runs[0].train(1))) for _ in range(steps + 2)][2:])
+    asked, pinned = in_pinned_tensors(), measure.pinned()
+    host = measure.trimmed_rss() - before
+    ending = seconds(lambda: runs[0].engine.destroy(full=True))
+    left = measure.rss() - before - measure.size_of(param for param in model.parameters() if param.is_cpu)
+    return starting, pinned / asked if pinned > asked / 2 else None, host, stepping, losses, ending, left
+
+
+def in_pinned_tensors():
+    tensors = (found for found in measure.tensors() if found.is_cpu and get_accelerator().is_pinned(found))
+    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--commit", default="81074a1")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--steps", type=int, default=9)
+    arguments = parser.parse_args()
+    headings = ("`initialize`, s", "Pinned over asked", "Host MiB", "Step, s", "Losses", "Teardown, s", "MiB left")
+    rows = [("Engine", "Pinning", *headings)]
+    with checkout(arguments.commit) as earlier:
+        for count, stage in ((count, stage) for count in arguments.ranks for stage in (2, 3)):
+            stock = None
+            for way in WAYS if count == 1 else ("Stock", OURS):
+                joining = functools.partial(join_with, way)
+                steps = arguments.steps if way in ("Stock", OURS) and count == 1 else 3
+                found = ranks.run(one_engine, stage, way, earlier, steps, ranks=count, joining=joining)[0]
+                stock = stock or found
+                start, pinned, host, step, losses, end, left = found
+                rows.append(
+                    (
+                        f"ZeRO-{stage}, {count} rank(s)",
+                        way,
+                        f"{start:.2f} ({start / stock[0]:.2f})",
+                        f"{pinned:.3f}" if pinned else "-",
+                        f"{host / measure.MIB:,.0f}",
+                        f"{step:.3f} ({step / stock[3]:.2f})",
+                        "same" if losses == stock[4][: len(losses)] else "differ",
+                        f"{end:.2f} ({end / stock[5]:.2f})",
+                        f"{left / measure.MIB:,.0f}",
+                    )
+                )
+    tables.save("pinning", rows)
+
+
+if __name__ == "__main__":
+    main()

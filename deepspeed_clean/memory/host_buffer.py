@@ -1,0 +1,167 @@
+"""Pinned host memory of an exact size, which lives as long as any tensor views it.
+
+PyTorch's pinned allocator rounds each block up to a power of two, and the driver pins and unpins its 4 KiB pages one
+by one. A host buffer is an anonymous mapping on huge pages, registered with the driver after its pages exist.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+
+import torch
+
+from .._compat import accelerator
+from ..errors import DoesNotFitError
+from ..ranks import SHORT_WAIT, streams
+from ..ranks.deadlines import Task
+from ..reports import format_bytes
+from . import available, pages
+
+_PIECE = 2 * pages.HUGE_PAGE
+_ALIGNMENT = 512  # As in PyTorch's CUDA allocator, on which kernels rely.
+_BETWEEN_CHECKS = 512 * 2**20
+_PORTABLE_AND_MAPPED = 0x3  # Every GPU of the process may copy it, and kernels may read it.
+
+
+class _Region:
+    def __init__(self, nbytes: int) -> None:
+        self.mapping = mmap.mmap(-1, nbytes + pages.HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self.mapping))
+        self.offset = -start % pages.HUGE_PAGE
+        self.address, self.nbytes = start + self.offset, nbytes
+        self.process, self.device = os.getpid(), accelerator.device()
+        self.is_registered = False
+
+
+_regions: set[_Region] = set()
+_unused: list[_Region] = []  # Registered, viewed by no tensor, and not yet handed to a thread.
+_freeing: set[Task[None]] = set()
+_in_background = ContextVar("in_background", default=False)
+_lock = threading.RLock()
+
+
+def can_pin() -> bool:
+    return accelerator.is_cuda()
+
+
+def pinned_bytes() -> int:
+    return sum(region.nbytes for region in list(_regions) if region.is_registered)
+
+
+def owns(address: int) -> bool:
+    """Whether a buffer starts here."""
+    return any(region.address == address for region in list(_regions))
+
+
+def allocate(nbytes: int) -> torch.Tensor:
+    """Zeroed bytes. They are pinned unless there is no GPU or the driver refuses; `is_pinned` tells."""
+    try:
+        region = _Region(nbytes)
+    except (OSError, OverflowError) as error:
+        raise DoesNotFitError(f"A host buffer of {format_bytes(nbytes)} could not be mapped: {error}.") from None
+    window = memoryview(region.mapping)[region.offset : region.offset + nbytes]
+    weakref.finalize(window, _free, region).atexit = False
+    _regions.add(region)
+    buffer = torch.frombuffer(window, dtype=torch.uint8)
+    try:
+        _fault_in(region.address, nbytes)
+        if can_pin():
+            # A refusal stays as the calling thread's last CUDA error, which the next kernel launch there would raise.
+            streams.task(lambda: _register(region, buffer)).result_within(float("inf"), "")
+    except BaseException:
+        window, buffer = memoryview(b""), buffer.new_empty(0)  # Or the traceback would keep the memory.
+        raise
+    return buffer
+
+
+def size_for(sizes: Iterable[int]) -> int:
+    """Of a buffer with a slot of each of these sizes."""
+    return sum(size + -size % _ALIGNMENT for size in sizes)
+
+
+def slots_in(buffer: torch.Tensor, sizes: Sequence[int]) -> list[torch.Tensor]:
+    starts = itertools.accumulate((size_for([size]) for size in sizes), initial=0)
+    return [buffer[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
+def allocate_slots(sizes: Sequence[int]) -> list[torch.Tensor]:
+    return slots_in(allocate(size_for(sizes)), sizes) if sizes else []
+
+
+def is_pinned(buffer: torch.Tensor) -> bool:
+    return any(region.is_registered and region.address == buffer.data_ptr() for region in list(_regions))
+
+
+def _fault_in(address: int, nbytes: int) -> None:
+    """Running out of memory would kill the process. Other ranks take theirs meanwhile, so look again and again."""
+    pages.advise(address, nbytes, mmap.MADV_HUGEPAGE)
+    with pages.Workers() as workers:
+        for done in range(0, nbytes, _BETWEEN_CHECKS):
+            name, room = min(available.host_limits().items(), key=lambda limit: limit[1])
+            if nbytes - done > room:
+                needed, left = format_bytes(nbytes), format_bytes(done + room)
+                raise DoesNotFitError(f"A host buffer needs {needed} of {name}, and {left} is available.")
+            starts = range(done, min(done + _BETWEEN_CHECKS, nbytes), _PIECE)
+            for job in [workers.start(_touch, address + start, min(_PIECE, nbytes - start)) for start in starts]:
+                job.result()
+
+
+def _touch(address: int, nbytes: int) -> None:
+    if not pages.populate(address, nbytes):
+        ctypes.memset(address, 0, nbytes)
+
+
+def _register(region: _Region, owner: torch.Tensor) -> None:
+    """`owner` keeps the memory mapped, should the caller be interrupted."""
+    if accelerator.register(region.address, region.nbytes, _PORTABLE_AND_MAPPED):
+        region.is_registered = True
+        # The kernel would copy every pinned page at each fork. PyTorch's pinned memory is not inherited either.
+        pages.advise(region.address, region.nbytes, mmap.MADV_DONTFORK)
+
+
+def _free(region: _Region) -> None:
+    """When the last view has gone. A forked child keeps the region: it may have mapped something else there."""
+    if region.process != os.getpid():
+        return
+    if not region.is_registered:
+        region.mapping.close()
+        _regions.discard(region)
+        return
+    _unused.append(region)
+    is_blocked = any(not task.wait(0) for task in list(_freeing))
+    finish_freeing(0 if is_blocked or _in_background.get() else SHORT_WAIT)
+
+
+def finish_freeing(seconds: float) -> None:
+    """Wait until unused buffers have been returned. A collective that blocks the GPU delays that until it ends."""
+    if not (_unused or _freeing) or accelerator.is_capturing():  # A synchronize would ruin a CUDA graph's capture.
+        return
+    with _lock:
+        while _unused:
+            region = _unused.pop()
+            _freeing.add(Task(lambda region=region: _unregister(region)))  # type: ignore[misc]
+    deadline = time.monotonic() + seconds
+    _freeing.difference_update([task for task in list(_freeing) if task.wait(deadline - time.monotonic())])
+
+
+def _unregister(region: _Region) -> None:
+    accelerator.unregister_when_idle(region.address, region.device)
+    region.mapping.close()
+    _regions.discard(region)
+
+
+@contextlib.contextmanager
+def freed_in_background() -> Iterator[None]:
+    """Inside this block, dropping a buffer's last view does not wait for the driver. Call `finish_freeing` later."""
+    token = _in_background.set(True)
+    try:
+        yield
+    finally:
+        _in_background.reset(token)

@@ -1,0 +1,202 @@
+"""Storages whose bytes are away: in a host buffer, or in a file.
+
+A parked storage points at its slot, and owns it, so its tensors keep their values whatever becomes of their engine.
+A GPU reads a host buffer across the link, and a CPU reads a file through a mapping. A GPU cannot read a file, so there
+each access raises.
+"""
+
+import functools
+import weakref
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .._compat import HOST, pytorch, storages
+from .._compat.pytorch.storages import Action
+from ..errors import DoesNotFitError
+from ..reports import Role, format_bytes
+from . import available, copying, host_buffer, native, pages
+
+Storage = torch.UntypedStorage
+
+_ON_DISK = "This tensor is asleep in a file, where the GPU cannot read it. Call deepspeed_clean.wake() first."
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where a storage was, and will be again."""
+
+    role: Role
+    device: torch.device
+    stream: int | None  # The CUDA allocator reuses a freed block on the stream that allocated it, without waiting.
+    is_pinned: bool
+
+
+class Slot:
+    def __init__(self, storage: Storage, home: Home, values: torch.Tensor, buffer: torch.Tensor | None) -> None:
+        """The values lie in the buffer, or without one in a file."""
+        self.home, self.values, self.buffer, self.is_on_disk = home, values, buffer, buffer is None
+        self._storage = StorageWeakRef(storage)  # Meanwhile no other storage gets its key.
+        self._visible = values if self.is_readable else _placeholder()
+
+    @property
+    def is_readable(self) -> bool:
+        return self.home.device == HOST or not self.is_on_disk
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {
+            "shape": (len(self.values),),
+            "typestr": "|u1",
+            "data": (self._visible.data_ptr(), False),
+            "version": 2,
+        }
+
+    def as_storage(self) -> Storage:
+        """One on the home device, which keeps this slot alive."""
+        if self.home.device == HOST:
+            return torch.from_numpy(np.asarray(self)).untyped_storage()
+        return torch.as_tensor(_OnGpu(self), device=self.home.device).untyped_storage()
+
+
+class _OnGpu:
+    def __init__(self, slot: Slot) -> None:
+        self.slot, self.__cuda_array_interface__ = slot, slot.__array_interface__
+
+
+_slots: dict[int, weakref.ref[Slot]] = {}
+
+
+def _placeholder() -> torch.Tensor:
+    """PyTorch wants an address that the GPU knows, even for a storage that nothing may read."""
+    return torch.empty(1, dtype=torch.uint8, device=HOST, pin_memory=True)
+
+
+def pinned_buffer(nbytes: int) -> torch.Tensor:
+    if not host_buffer.is_pinned(buffer := host_buffer.allocate(nbytes)):
+        del buffer
+        try:
+            return torch.empty(nbytes, dtype=torch.uint8, device=HOST, pin_memory=True)
+        except RuntimeError as error:
+            raise DoesNotFitError(f"The driver refuses to pin {format_bytes(nbytes)} of host memory.") from error
+    return buffer
+
+
+def slot_of(storage: Storage) -> Slot | None:
+    reference = _slots.get(storages.key_of(storage))
+    return None if reference is None else reference()
+
+
+def is_parked(tensor: torch.Tensor) -> bool:
+    return bool(_slots) and pytorch.is_ordinary(tensor) and slot_of(tensor.untyped_storage()) is not None
+
+
+def slots() -> list[Slot]:
+    for key in [key for key, reference in _slots.items() if reference() is None]:
+        del _slots[key]
+    return [slot for reference in list(_slots.values()) if (slot := reference()) is not None]
+
+
+def bytes_in(storage: Storage) -> torch.Tensor:
+    """Wherever they are."""
+    if (slot := slot_of(storage)) is not None:
+        return slot.values
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+class Change:
+    """Moves that take place together or not at all. Until `commit`, they only fill memory that nothing else sees."""
+
+    def __init__(self) -> None:
+        self._actions: list[Action] = []
+        self._held: list[Storage] = []
+
+    def also(self, action: Action) -> None:
+        self._actions.append(action)
+
+    def _swap(self, storage: Storage, other: Storage) -> None:
+        self._held += storage, other
+        self.also(storages.swapping(storage, other, None if storages.CAN_SWAP else native.storage_swapper()))
+
+    def park(self, storage: Storage, slot: Slot) -> None:
+        self._swap(storage, slot.as_storage())
+        self.also(partial(_slots.__setitem__, storages.key_of(storage), weakref.ref(slot)))
+        if not slot.is_readable:
+            self.also(storages.forbidding_access(storage, _ON_DISK))
+
+    def park_in(self, buffer: torch.Tensor, moving: Sequence[tuple[Storage, Home]]) -> Iterable[copying.Pair]:
+        """The copies to make before `commit`. The buffer is pinned."""
+        places = host_buffer.slots_in(buffer, [storage.nbytes() for storage, _ in moving])
+        for (storage, home), values in zip(moving, places, strict=True):
+            yield values, bytes_in(storage)
+            self.park(storage, Slot(storage, home, values, buffer))
+
+    def bring_home(self, moving: Iterable[Storage]) -> Iterable[copying.Pair]:
+        """The copies to make before `commit`."""
+        for storage in moving:
+            if (slot := slot_of(storage)) is not None:
+                yield (fresh := _allocate(slot.home, storage.nbytes())), slot.values
+                self._swap(storage, fresh.untyped_storage())
+                self.also(partial(_slots.pop, storages.key_of(storage)))
+
+    def commit(self) -> None:
+        """Python handles Ctrl-C only between bytecodes, and this loop runs none."""
+        deque(map(partial.__call__, self._actions), maxlen=0)  # type: ignore[arg-type]
+
+    def __enter__(self) -> "Change":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """This frees what the storages had before a commit, or what they were to get."""
+        self._actions.clear()
+        self._held.clear()
+
+
+def _allocate(home: Home, nbytes: int) -> torch.Tensor:
+    if home.is_pinned and nbytes >= pages.HUGE_PAGE:
+        return pinned_buffer(nbytes)
+    with nullcontext() if home.stream is None else torch.cuda.stream(_stream(home.stream, home.device)):
+        return torch.empty(nbytes, dtype=torch.uint8, device=home.device, pin_memory=home.is_pinned)
+
+
+@functools.cache
+def _stream(handle: int, device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
+
+
+def check_room_at_home(moving: Iterable[Storage]) -> None:
+    needed: dict[torch.device, int] = {}
+    for slot in filter(None, map(slot_of, moving)):
+        needed[slot.home.device] = needed.get(slot.home.device, 0) + len(slot.values)
+    for device, nbytes in needed.items():
+        if nbytes > (room := min(available.host_limits().values()) if device == HOST else available.on_device(device)):
+            raise DoesNotFitError(f"Waking needs {format_bytes(nbytes)} on {device}; {format_bytes(room)} is free.")
+
+
+def bring_home(moving: Iterable[Storage]) -> None:
+    if moving := list(filter(slot_of, moving)):
+        check_room_at_home(moving)
+        with Change() as change:
+            copying.copy(change.bring_home(moving))
+            change.commit()
+
+
+def are_all_readable() -> bool:
+    return all(slot.is_readable for slot in slots())
+
+
+def make_readable(wanted: Iterable[Storage]) -> None:
+    """Move what a GPU has parked in a file to a host buffer."""
+    moving = [(each, slot.home) for each in wanted if (slot := slot_of(each)) and not slot.is_readable]
+    if moving:
+        with Change() as change:
+            buffer = pinned_buffer(host_buffer.size_for(storage.nbytes() for storage, _ in moving))
+            copying.copy(change.park_in(buffer, moving))
+            change.commit()

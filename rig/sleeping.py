@@ -1,0 +1,64 @@
+"""What the tests of `sleep` share."""
+
+import contextlib
+import itertools
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+
+import deepspeed_clean
+
+from . import measure, training
+from .ranks import HAS_GPU
+from .rolling_back import course
+
+
+def folders():
+    """Each value of `folder` with which a sleep moves something here."""
+    folder = Path(tempfile.gettempdir(), "asleep")
+    return [None, folder] if HAS_GPU else [folder]
+
+
+def in_use():
+    """Bytes on the device that trains."""
+    return torch.cuda.memory_allocated() if HAS_GPU else measure.heap()
+
+
+def files_in(folder):
+    """Those that this process has open or mapped, with or without a name."""
+    held = Path("/proc/self/maps").read_text().splitlines()
+    for descriptor in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            held.append(os.readlink(f"/proc/self/fd/{descriptor}"))
+    return [each for each in held if folder is not None and f"{folder}/" in each]
+
+
+def spoil_free_memory():
+    """So that whatever still reads a freed block gets other values."""
+    sizes = [2**power for power in range(4, 22)] * 3
+    return len([torch.full((size,), 255, dtype=torch.uint8, device=training.device()) for size in sizes])
+
+
+def assert_sleeps(start, steps=6):
+    """With a sleep before every forward, backward and step, training goes as in an engine that stays awake."""
+    alone = start()
+    expected = course(alone, steps)
+    deepspeed_clean.release(alone.engine, weights="discard")
+
+    run, places = start(), itertools.cycle(folders())
+
+    def after_a_sleep(call):
+        def wrapper(*args, **kwargs):
+            with deepspeed_clean.asleep(run.engine, folder=(folder := next(places))) as report:
+                assert report.moved_bytes or (folder is None and run.setup.offload)
+                spoil_free_memory()
+            return call(run.engine, *args, **kwargs)
+
+        return wrapper
+
+    for name in ("forward", "backward", "step"):
+        setattr(run.engine, name, after_a_sleep(getattr(type(run.engine), name)))
+    assert course(run, steps) == expected
+    return run

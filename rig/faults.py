@@ -26,7 +26,7 @@ def within(timeout):
 
 def in_small_messages():
     """So that gathering a small model takes many collectives."""
-    gather._LARGEST_MESSAGE = 8192
+    gather._LARGEST_MESSAGE, gather._WITH_ROOM = 8192, 2
 
 
 @contextlib.contextmanager

@@ -24,9 +24,9 @@ from ..ranks.deadlines import Task
 from ..reports import format_bytes
 from . import available, pages
 
-_PIECE = 2 * pages.HUGE_PAGE
+_FEWEST_PAGES = 4  # For one thread.
 _ALIGNMENT = 512  # As in PyTorch's CUDA allocator, on which kernels rely.
-_BETWEEN_CHECKS = 512 * 2**20
+_BETWEEN_CHECKS = 2**30
 _PORTABLE_AND_MAPPED = 0x3  # Every GPU of the process may copy it, and kernels may read it.
 
 
@@ -108,8 +108,9 @@ def _fault_in(address: int, nbytes: int) -> None:
             if nbytes - done > room:
                 needed, left = format_bytes(nbytes), format_bytes(done + room)
                 raise DoesNotFitError(f"A host buffer needs {needed} of {name}, and {left} is available.")
-            starts = range(done, min(done + _BETWEEN_CHECKS, nbytes), _PIECE)
-            for job in [workers.start(_touch, address + start, min(_PIECE, nbytes - start)) for start in starts]:
+            end = min(done + _BETWEEN_CHECKS, nbytes)
+            size = pages.HUGE_PAGE * max(-(-(end - done) // (pages.HUGE_PAGE * workers.count)), _FEWEST_PAGES)
+            for job in [workers.start(_touch, address + at, min(size, end - at)) for at in range(done, end, size)]:
                 job.result()
 
 

@@ -26,10 +26,10 @@ def place(target: Target, plan: Plan, ceiling: int) -> None:
         with streams.beside_stuck_work() if plan.is_stuck else contextlib.nullcontext():
             if plan.destination is None:
                 holders = discard.other_holders(target)
-                recover.make_whole(target, plan, holders.for_other_models)
+                recover.make_whole(target, plan, holders.for_other_models, ceiling)
                 discard.discard(target, plan, holders, ceiling)
             else:
-                recover.make_whole(target, plan, ())
+                recover.make_whole(target, plan, (), ceiling)
                 _move(target, plan, plan.destination, ceiling)
 
 

@@ -34,7 +34,7 @@ class _Gathered:
     earlier: Round | None  # The round before the one that decides.
 
 
-def make_whole(target: Target, plan: Plan, for_others: Collection[nn.Parameter]) -> None:
+def make_whole(target: Target, plan: Plan, for_others: Collection[nn.Parameter], ceiling: int) -> None:
     """Needs the ranks of the plan's agreement. No rank drops a shard until every rank has what it keeps.
 
     A rank that does not keep the model takes only `for_others`, which another model holds.
@@ -50,7 +50,8 @@ def make_whole(target: Target, plan: Plan, for_others: Collection[nn.Parameter])
     def agree() -> None:  # The rank that measured last saw what all the others had freed.
         _check_room(agreement.agree("make room", demand, lambda each: capacity.shortfall(each.values(), max)))
 
-    wholes = gather(sources, kept, destination, agreement, private=plan.private, agree=agree)
+    room = _spare_on_gpu(demand, plan, ceiling)
+    wholes = gather(sources, kept, destination, agreement, private=plan.private, agree=agree, room=room)
     vars(target.model)[_GATHERED] = _Gathered(wholes, plan.destination is not None, agreement, agreement.latest)
     try:
         agreement.agree("gather the weights")
@@ -71,6 +72,14 @@ def _make_room(needed: capacity.Sizes, plan: Plan) -> capacity.Demand:
     if needed["host"] and needed["host"] * len(plan.agreement.ranks) > min(available.host_limits().values()):
         caches.trim_heap()
     return capacity.demand(needed)
+
+
+def _spare_on_gpu(demand: capacity.Demand, plan: Plan, ceiling: int) -> int:
+    """Needs the ranks of the plan's agreement. What each can take beside the weights, and stay under the ceiling."""
+    if not accelerator.is_cuda() or plan.private or plan.agreement.is_alone:
+        return 0
+    spare = min(ceiling - torch.cuda.memory_allocated(), demand["room"]["device"]) - demand["needed"]["device"]
+    return int(plan.agreement.agree("size the messages", max(spare // 2, 0), lambda each: min(each.values())))
 
 
 def _check_room(shortfall: str | None) -> None:

@@ -23,6 +23,7 @@ Wholes = dict[nn.Parameter, torch.Tensor]
 
 _SMALLEST_MESSAGE = 2**20
 _LARGEST_MESSAGE = 64 * 2**20
+_WITH_ROOM = 10  # Times as much, for two messages and a row.
 
 
 def by_group(sources: Sources) -> dict[dist.ProcessGroup, list[nn.Parameter]]:
@@ -47,14 +48,20 @@ def gather(
     *,
     private: bool = False,
     agree: Callable[[], object] | None = None,
+    room: int = 0,
 ) -> Wholes:
     """Needs the ranks of the agreement. The whole values of the parameters that this rank wants. It changes none.
 
     What is all on this rank is not copied: its result is a view of the source, wherever that is.
     With `private` the bytes go through a new gloo group. `agree` holds the round that precedes the collectives.
+    `room`, the same on every rank, is device memory that may be spent on larger and therefore faster messages.
     """
     wholes, groups = _allocate({p: sources[p] for p in wanted if p in sources}, device), by_group(sources)
-    gathers = [Gather(g, [sources[p] for p in params], agreement.timeout, private) for g, params in groups.items()]
+    parts = {group: [sources[param] for param in params] for group, params in groups.items()}
+    gathers = [
+        Gather(group, each, agreement.timeout, private, *_messages(each, room // len(parts)))
+        for group, each in parts.items()
+    ]
     with in_step(gathers, agreement):
         agree() if agree else agreement.agree("start the gather")
         total = sum(sources[param].nbytes for params in groups.values() for param in params)
@@ -63,6 +70,17 @@ def gather(
                 each.series.connect(agreement.call or "")
                 each.run(map(wholes.get, params), bar.update, copier)
     return wholes
+
+
+def _messages(sources: Sequence[ShardedTensor], room: int) -> tuple[int, bool]:
+    """The most that a rank sends at once, and whether a second message fits.
+
+    Without room, the buffer takes what the largest tensor does in 16 bits.
+    """
+    ranks, largest = sources[0].ranks, 2 * max(source.shape.numel() for source in sources)
+    modest = max(min(max(largest, _SMALLEST_MESSAGE), _LARGEST_MESSAGE) // (ranks + 1), 1)
+    generous = min(room, _WITH_ROOM * _LARGEST_MESSAGE) // (2 * ranks + 1)
+    return max(modest, generous), generous >= modest
 
 
 def _allocate(sources: Sources, device: torch.device) -> Wholes:
@@ -135,11 +153,11 @@ class Gather:
         sources: Sequence[ShardedTensor],
         timeout: float,
         private: bool,
-        widest: int | None = None,
+        widest: int,
+        can_put_aside: bool = False,
     ) -> None:
-        """A rank sends up to `widest` bytes at once. By default the buffer takes what the largest does in 16 bits."""
-        largest = 2 * max(source.shape.numel() for source in sources)
-        widest = widest or max(min(max(largest, _SMALLEST_MESSAGE), _LARGEST_MESSAGE) // (group.size() + 1), 1)
+        """A rank sends up to `widest` bytes at once. With `can_put_aside` there is room for a second message."""
+        self._can_put_aside = can_put_aside
         longest = longest_part(sources)
         count = -(-longest // widest)
         width = -(-longest // max(count, 1))
@@ -167,7 +185,7 @@ class Gather:
         while (pieces := self._in_flight) is not None:
             self.series.wait()
             rows, self._in_flight = self.series.rows, None
-            if is_download and self.series.has_more:
+            if is_download and self._can_put_aside and self.series.has_more:
                 rows = rows.clone()
                 self.start()
             received = (

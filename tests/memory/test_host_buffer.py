@@ -28,7 +28,7 @@ def on_huge_pages():
 
 
 def assert_lives_as_long_as_its_last_view():
-    host_buffer.allocate(1)
+    host_buffer.allocate(SIZE)[-9:].fill_(7).data.is_pinned()  # It loads what loads on first use.
     start = measure.rss()
     buffer = host_buffer.allocate(SIZE)
     assert (len(buffer), buffer.data_ptr() % pages.HUGE_PAGE, buffer.is_pinned()) == (SIZE, 0, HAS_GPU)

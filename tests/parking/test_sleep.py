@@ -199,7 +199,7 @@ def test_teardown_while_it_sleeps(ranks, setup):
             if mode == "sharded":
                 assert_equal(training.weights(run.model), expected)
             elif mode != "discard":
-                assert_weights(run.model, expected, on="cpu" if mode == "cpu" else device())
+                assert_weights(run.model, expected, on={"cpu": "cpu", "device": device()}.get(mode))
 
 
 def test_an_engine_that_is_dropped_asleep_leaves_its_weights_and_then_no_file(ranks):

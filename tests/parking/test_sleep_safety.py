@@ -37,7 +37,9 @@ def is_away(run):
 def trains_on_as_if_nothing_happened(setup, **sizes):
     alone = start(setup, **sizes)
     alone.train(1)
-    expected, run = course(alone, 2), start(setup, **sizes)
+    expected = course(alone, 2)
+    deepspeed_clean.release(alone.engine, weights="discard")
+    run = start(setup, **sizes)
     run.train(1)
     yield run
     assert not is_away(run) and course(run, 2) == expected
@@ -137,7 +139,7 @@ def test_a_device_that_is_still_full(ranks, is_foreseen):
     with trains_on_as_if_nothing_happened(Setup(2), **LARGE) as run:
         sleep(run.engine)
         level = torch.cuda.memory_reserved()
-        torch.cuda.set_per_process_memory_fraction((level + 24 * MIB) / torch.cuda.mem_get_info()[1])
+        torch.cuda.set_per_process_memory_fraction((level + 22 * MIB) / torch.cuda.mem_get_info()[1])
         if not is_foreseen:
             available.on_device = lambda _: 2**40
         with pytest.raises(DoesNotFitError, match="Nothing was changed") as held:

@@ -85,6 +85,7 @@ def main():
                 found = ranks.run(one_engine, stage, way, earlier, steps, ranks=count, joining=joining)[0]
                 stock = stock or found
                 start, pinned, host, step, losses, end, left = found
+                print(way, found, flush=True)
                 rows.append(
                     (
                         f"ZeRO-{stage}, {count} rank(s)",

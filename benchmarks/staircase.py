@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import gc
+import itertools
 import os
+import statistics
 import tempfile
 import time
 
@@ -40,11 +42,11 @@ def set_expandable(value):
     torch._C._accelerator_setAllocatorSettings("")
 
 
-def run(variant, lengths):
+def run(variant, lengths, layers):
     """Returns peak reserved, peak allocated, each step's seconds, and the losses."""
     set_expandable(variant == "expandable")
     torch.manual_seed(0)
-    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 12, "num_attention_heads": 16}
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": layers, "num_attention_heads": 16}
     with torch.device("cuda"):
         model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **sizes))
     engine = deepspeed.initialize(model=model, config=CONFIG)[0]
@@ -68,7 +70,25 @@ def run(variant, lengths):
     if watch is not None:
         print(watch.report())
     deepspeed_clean.release(engine, weights="discard")
-    return *peaks, [end - times[0] for end in times[1:]], losses
+    return *peaks, [end - start for start, end in itertools.pairwise(times)], losses
+
+
+def compared(runs, firsts):
+    """Each step's time is its median over the runs. A pause is what a step takes beyond twice the first variant's."""
+    ours, theirs = ([*map(statistics.median, zip(*(run[2] for run in each), strict=True))] for each in (runs, firsts))
+    pairs = list(zip(ours, theirs, strict=False))
+    total = statistics.median(sum(run[2]) for run in runs) / statistics.median(
+        sum(run[2][: len(ours)]) for run in firsts
+    )
+    reserved, allocated, _, losses = runs[0]
+    return (
+        f"{reserved / allocated:.2f}",
+        f"{1000 * statistics.mean(ours):.0f}",
+        f"{total:.2f}",
+        f"{statistics.median(own / other for own, other in pairs):.2f}",
+        f"{sum(own - other for own, other in pairs if own > 2 * other):.2f}",
+        "identical" if losses == firsts[0][3][: len(losses)] else "DIFFERENT",
+    )
 
 
 def main():
@@ -76,6 +96,8 @@ def main():
     parser.add_argument("variants", nargs="*", default=list(VARIANTS), help="times are relative to the first")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--slow-steps", type=int, default=300, help="for the usual advice")
+    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--repeats", type=int, default=3, help="of the first two variants, in turns")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if not ranks.HAS_GPU:
@@ -90,15 +112,25 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         ranks.join(0, 1, folder)
         gc.unfreeze()
-        run("none", sorted(lengths)[:: max(len(lengths) // 40, 1)])  # Loads the kernels.
-        first, rows = None, [("Remedy", "Peak reserved over peak allocated", "Step time", "Losses")]
-        for variant in arguments.variants:
+        run("none", sorted(lengths)[:: max(len(lengths) // 40, 1)], arguments.layers)  # Loads the kernels.
+        results = {variant: [] for variant in arguments.variants}
+        for variant in [*arguments.variants[:2] * arguments.repeats, *arguments.variants[2:]]:
             steps = lengths[: arguments.slow_steps] if variant == "usual-advice" else lengths
-            reserved, allocated, times, losses = result = run(variant, steps)
-            _, _, first_times, first_losses = first = first or result
-            time_ratio = times[-1] / first_times[len(times) - 1]
-            same = "identical" if losses == first_losses[: len(losses)] else "DIFFERENT"
-            rows.append((VARIANTS[variant], f"{reserved / allocated:.2f}", f"{time_ratio:.2f}", same))
+            results[variant].append(run(variant, steps, arguments.layers))
+        rows = [
+            (
+                "Remedy",
+                "Peak reserved over peak allocated",
+                "Step, ms",
+                "Total time",
+                "Steady cost",
+                "Pauses, s",
+                "Losses",
+            )
+        ]
+        rows += [
+            (VARIANTS[variant], *compared(runs, results[arguments.variants[0]])) for variant, runs in results.items()
+        ]
         tables.save("staircase", rows)
         torch.distributed.destroy_process_group()
 

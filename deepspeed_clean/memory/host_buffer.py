@@ -19,7 +19,7 @@ import torch
 
 from .._compat import accelerator
 from ..errors import DoesNotFitError
-from ..ranks import SHORT_WAIT, streams
+from ..ranks import DEFAULT_TIMEOUT, SHORT_WAIT, streams
 from ..ranks.deadlines import Task
 from ..reports import format_bytes
 from . import available, pages
@@ -27,6 +27,7 @@ from . import available, pages
 _FEWEST_PAGES = 4  # For one thread.
 _ALIGNMENT = 512  # As in PyTorch's CUDA allocator, on which kernels rely.
 _BETWEEN_CHECKS = 2**30
+_BLOCKED = "The driver did not get to pinning a host buffer. A collective may be waiting for another rank."
 _PORTABLE_AND_MAPPED = 0x3  # Every GPU of the process may copy it, and kernels may read it.
 
 
@@ -74,7 +75,7 @@ def allocate(nbytes: int) -> torch.Tensor:
         _fault_in(region.address, nbytes)
         if can_pin():
             # A refusal stays as the calling thread's last CUDA error, which the next kernel launch there would raise.
-            streams.task(lambda: _register(region, buffer)).result_within(float("inf"), "")
+            streams.task(lambda: _register(region, buffer)).result_within(DEFAULT_TIMEOUT, _BLOCKED)
     except BaseException:
         window, buffer = memoryview(b""), buffer.new_empty(0)  # Or the traceback would keep the memory.
         raise

@@ -45,7 +45,7 @@ def separate(views: Sequence[torch.Tensor], device: torch.device, ceiling: int) 
     move(detour, HOST)
     move(direct, device)
     if detour:
-        accelerator.empty_cache()
+        caches.empty_device_cache()  # A cuBLAS workspace may keep a large segment, and the copies would half fill it.
         move(detour, device)
     return True
 

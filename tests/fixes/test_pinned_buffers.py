@@ -4,6 +4,7 @@ A CPU pins nothing. There the calls to the driver are left out, and the rest run
 """
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -89,6 +90,13 @@ def test_what_is_pinned_at_other_times_is_left_to_pytorch(ranks):
     patch()
     pinned = get_accelerator().pin_memory(torch.ones(4 * MIB))
     assert pinned.is_pinned() == runner.HAS_GPU and not measure.registered()
+
+
+def test_an_engine_can_be_made_on_another_thread(ranks):
+    patch()
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(Setup(2, offload="optimizer").start, **SIZE).result()
+    assert run.train(1) and measure.registered()
 
 
 def test_a_refused_registration_costs_only_speed(ranks):

@@ -114,7 +114,7 @@ def test_lora_on_convolutions_is_merged(ranks, use_dora):
     lora = peft.LoraConfig(target_modules=["0", "1"], init_lora_weights=False, use_dora=use_dora)
     engine = Setup(3, "fp32").start(model := peft.get_peft_model(base, lora)).engine
     found = streamed(engine, merge_adapters=True)
-    deepspeed_clean.release(engine)
+    deepspeed_clean.release(engine, weights="device")  # A GPU rounds differently.
     assert_equal(found, dict(model.merge_and_unload().state_dict()))
 
 
@@ -241,5 +241,5 @@ def test_lora_on_fused_experts_is_merged(ranks):
     lora = peft.LoraConfig(init_lora_weights=False, **targets)
     engine = Setup(3, "fp32").start(model := peft.get_peft_model(transformers.MixtralForCausalLM(config), lora)).engine
     found = streamed(engine, merge_adapters=True)
-    deepspeed_clean.release(engine)
+    deepspeed_clean.release(engine, weights="device")  # A GPU rounds differently.
     assert_equal(found, dict(model.merge_and_unload().state_dict()))

@@ -21,7 +21,7 @@ from deepspeed_clean.moving import folders
 
 from rig import faults, measure, training
 from rig.moving import assert_equal, in_files, in_small_pieces, other_weights, state
-from rig.ranks import from_all
+from rig.ranks import HAS_GPU, from_all
 from rig.setups import over, two_ranks
 from rig.training import Setup
 
@@ -132,7 +132,7 @@ def test_the_writer_holds_one_file_at_a_time_and_the_others_none(ranks, tmp_path
     folders.Draft.write = lambda *args: (levels.append(measure.live()), write(*args))
     save_weights(run.engine, tmp_path)
     assert len(levels) > 7 if dist.get_rank() == 0 else not levels
-    assert max(levels, default=start) - start < 14 * measure.MIB
+    assert max(levels, default=start) - start < (14 + 64 * HAS_GPU) * measure.MIB  # On a GPU, with the staging slots.
 
 
 def test_patch_warns_of_saving_placeholders_and_of_nothing_else(ranks, tmp_path):

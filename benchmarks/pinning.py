@@ -33,6 +33,8 @@ WAYS = {
 
 def join_with(way, rank, world, folder):
     os.environ.update(WAYS[way])
+    if settings := WAYS[way].get("PYTORCH_CUDA_ALLOC_CONF"):  # PyTorch may have read the variable already.
+        torch._C._accelerator_setAllocatorSettings(settings)
     torch.set_num_threads(len(os.sched_getaffinity(0)) // world)
     ranks.join(rank, world, folder)
 

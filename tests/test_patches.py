@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from rig.ranks import HAS_GPU
+
 TESTS = Path(__file__).parent
 INSTALLED = Path(importlib.util.find_spec("deepspeed").origin).parent
 SERIES = dict(enumerate(sorted(TESTS.parent.glob("patches/*.patch")), 1))
@@ -32,6 +34,7 @@ SYMPTOMS = {
     13: ["assert max(model.whole) <= 2"],
     14: ["torch.equal(param.ds_tensor, values)", "exceeds dimension size"],
     15: ["Offloading is supported only for DeepSpeed FusedAdam"],
+    16: ["Expected all tensors to be on the same device"],
 }
 NEEDS = {3: [2]}
 
@@ -69,7 +72,8 @@ def regression_test(number):
 
 
 def runnable(numbers):
-    return [number for number in numbers if number in SERIES and (number != 8 or ctypes.util.find_library("aio"))]
+    can_run = {8: ctypes.util.find_library("aio"), 16: HAS_GPU}
+    return [number for number in numbers if number in SERIES and can_run.get(number, True)]
 
 
 @pytest.mark.parametrize("number", range(len(SERIES) + 1))
@@ -78,6 +82,8 @@ def test_each_regression_test_fails_before_its_patch_and_passes_after(tmp_path, 
     patched_copy(tmp_path, [*NEEDS.get(number, []), number])
     expected = {regression_test(each): {"PASSED"} for each in runnable([number])}
     expected |= {regression_test(each): {"FAILED"} for each in runnable([number + 1])}
+    if not expected:
+        pytest.skip("its test needs a GPU")
     found, errors = outcomes(tmp_path, *expected)
     assert found == {Path(path).name: outcome for path, outcome in expected.items()}
     for each in runnable([number + 1]):

@@ -84,7 +84,8 @@ def _entries() -> list[Entry]:
     found = heap.instances(nn.Module, torch.Tensor)
     modules = [each for each in found if issubclass(type(each), nn.Module)]
     modules = [module for module in modules if not issubclass(type(module), anatomy.ENGINE_CLASSES)]
-    inventory = owners.inventory_of(modules, list(registry.with_models()))
+    engines = registry.with_models(filter(anatomy.is_engine, found))
+    inventory = owners.inventory_of(modules, list(engines))
     for each in found:
         if issubclass(type(each), torch.Tensor) and pytorch.has_storage_of(each, _SMALLEST_NAMED):
             inventory.add(describe(each), each)

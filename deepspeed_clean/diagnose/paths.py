@@ -4,6 +4,7 @@ import gc
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress, count
 from types import AsyncGeneratorType, CellType, CoroutineType, FrameType, FunctionType, GeneratorType
 from typing import Any
 
@@ -54,8 +55,9 @@ def _references(holder: Any, wanted: Mapping[int, int]) -> Iterator[tuple[str, A
                 yield "<as a key>", key
     for sequence in (list, tuple, deque):
         if issubclass(kind, sequence):
-            entries = enumerate(list(sequence.__iter__(holder)))
-            yield from ((f"[{index}]", entry) for index, entry in entries if id(entry) in wanted)
+            entries = list(sequence.__iter__(holder))
+            indexes = compress(count(), map(wanted.__contains__, map(id, entries)))
+            yield from ((f"[{index}]", entries[index]) for index in indexes)
     if issubclass(kind, (set, frozenset)):
         yield from (("<member>", entry) for entry in gc.get_referents(holder))
     if kind is FunctionType:

@@ -50,7 +50,8 @@ class Search:
                     self._pass_over_own_variables(argument)
                     visited = map(self._walk.origins.__contains__, map(id, everything))
                     everything[:] = compress(everything, map(not_, visited))
-                    self._explore_unreached(everything, argument)
+                    if not self._walk.is_exhausted(len(everything)):
+                        self._explore_unreached(everything, argument)
                     self._add_unexplained()
             finally:
                 self._walk.forget()
@@ -66,11 +67,15 @@ class Search:
         tensors = (each for each in rest if issubclass(type(each), references.TENSOR))
         of_tensors = {id(found) for tensor in tensors for _, found in references.of_tensor(tensor)}
         for starts in ([each for each in roots if id(each) not in of_tensors], roots):
+            if self._walk.is_exhausted():
+                return
             starts = [each for each in starts if id(each) not in self._walk.origins]
             self._explore("native", [(f"C++ code{paths.anonymous(each)}", each) for each in starts])
             self._pass_over_members()
         # Garbage has no roots. A chain tells most if it starts from an object of a class of the program's.
         for starts in ([each for each in rest if not issubclass(type(each), _UNTELLING)], rest):
+            if self._walk.is_exhausted():
+                return
             self._explore("garbage", [("", each) for each in starts if id(each) not in self._walk.origins])
 
     def _is_open(self) -> bool:

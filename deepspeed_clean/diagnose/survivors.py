@@ -10,15 +10,15 @@ from ..memory.inventory import Entry
 from ..reports import Survivor
 from .search import IN_CPP, Search
 
-_SECONDS = 3
+SECONDS = 3
 
 
-def explain(entries: list[Entry], *, search_heap: bool) -> list[Survivor]:
+def explain(entries: list[Entry], seconds: float) -> list[Survivor]:
     if not entries:
         return []
     revived = {index: references.revive(entry.reference) for index, entry in enumerate(entries)}
     storages = {index: storage for index, storage in revived.items() if storage is not None}
-    search = Search({}, storages, time.monotonic() + _SECONDS * search_heap)
+    search = Search({}, storages, time.monotonic() + seconds)
     holders, stranded = search.run(limit=1), _stranded(entries)
     return [
         Survivor(

@@ -1,7 +1,8 @@
 """A breadth-first walk over the heap that can tell how it reached each object.
 
 It takes objects in batches, so that nearly all the work is done by built-in functions, and remembers only the batch
-that led to each. The exact parent is looked up for the few objects on a chain.
+that led to each. The exact parent is looked up for the few objects on a chain. The members of a very large container,
+such as a data set, come last and a part at a time, so that they hold up neither the rest of the walk nor its end.
 """
 
 import gc
@@ -16,6 +17,8 @@ import torch
 from .._compat import references
 
 _BATCH = 1024
+_WIDE = 2**16
+MOST_OBJECTS = 2_000_000  # Remembering one takes about 100 bytes.
 _ROOT = -1
 _ON_THE_WAY_TO_ARRAYS = frozenset(map(id, (dict, tuple, references.ARRAY)))
 
@@ -32,6 +35,7 @@ class Walk:
         self.complete = True
         self.follows_arrays = False  # Looking for NumPy arrays makes the walk slower.
         self._queue: deque[list[Any]] = deque()
+        self._wide: deque[tuple[Any, list[Any]]] = deque()  # A large container, and its referents still to be seen.
         self._batches: list[list[Any]] = []
         self._kinds: dict[int, Any] = {}  # By class id: what reads its hidden references, if anything.
 
@@ -45,22 +49,49 @@ class Walk:
 
     def explore(self, until: Callable[[], bool]) -> None:
         """Visit what the roots lead to, apart from what has been visited before."""
-        queue = self._queue
-        while queue and not until():
-            if time.monotonic() > self._deadline:
-                self.complete = False
+        while (self._queue or self._wide) and not until():
+            if self.is_exhausted():
                 return
-            self._batches.append(batch := queue.popleft())
-            referents = _worth_visiting(self._referents(batch), self.follows_arrays)
-            self._admit(referents, len(self._batches) - 1)
-            if not referents.keys().isdisjoint(self.found.keys()):
-                for holder in batch:
-                    held = {id(each): each for each in self._referents([holder]) if id(each) in self.found}
-                    self.hits += [(holder, goal) for goal in held.values()]
+            if self._queue:
+                self._visit(self._queue.popleft())
+            else:
+                self._visit_part_of_wide()
+
+    def is_exhausted(self, more_objects: int = 0) -> bool:
+        self.complete &= time.monotonic() <= self._deadline and len(self.origins) + more_objects <= MOST_OBJECTS
+        return not self.complete
+
+    def _visit(self, batch: list[Any]) -> None:
+        referents = self._referents(batch)
+        if len(referents) > _WIDE:
+            each_ones = [(holder, self._referents([holder])) for holder in batch]
+            self._wide += (entry for entry in each_ones if len(entry[1]) > _WIDE)
+            batch = [holder for holder, own in each_ones if len(own) <= _WIDE]
+            referents = self._referents(batch)
+            if len(referents) > _WIDE and len(batch) > 1:
+                self._queue.extendleft([batch[len(batch) // 2 :], batch[: len(batch) // 2]])
+                return
+        self._batches.append(batch)
+        worthwhile = _worth_visiting(referents, self.follows_arrays)
+        self._admit(worthwhile, len(self._batches) - 1)
+        if not worthwhile.keys().isdisjoint(self.found.keys()):
+            for holder in batch:
+                held = {id(each): each for each in self._referents([holder]) if id(each) in self.found}
+                self.hits += [(holder, goal) for goal in held.values()]
+
+    def _visit_part_of_wide(self) -> None:
+        holder, left = self._wide[0]
+        part = _worth_visiting(left[-_WIDE:], self.follows_arrays)
+        del left[-_WIDE:]
+        if not left:
+            self._wide.popleft()
+        self._batches.append([holder])
+        self._admit(part, len(self._batches) - 1)
+        self.hits += [(holder, part[key]) for key in self.found.keys() & part.keys()]
 
     def forget(self) -> None:
         """The walk has visited objects that refer to it, so without this it would last until a collection."""
-        for held in (self.hits, self.hidden, self.found, self._queue, self._batches):
+        for held in (self.hits, self.hidden, self.found, self._queue, self._wide, self._batches):
             held.clear()
 
     def chain_to(self, thing: Any) -> list[Any]:

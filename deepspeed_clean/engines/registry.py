@@ -55,9 +55,10 @@ def find(state: State | None = None, *, on: nn.Module | None = None) -> list[Any
     return list(unreleased(found)) if state is None else [each for each in found if state_of(each) is state]
 
 
-def with_models() -> dict[Any, nn.Module]:
-    """The engines that hold memory, each with its model."""
-    return {engine: model for engine in find() if (model := anatomy.model_of(engine)) is not None}
+def with_models(among: Iterable[Any] | None = None) -> dict[Any, nn.Module]:
+    """The engines that hold memory, each with its model. `among` saves a search of the heap."""
+    engines = find() if among is None else unreleased(each for each in among if _COPY not in vars(each))
+    return {engine: model for engine in engines if (model := anatomy.model_of(engine)) is not None}
 
 
 def model_of(engine: Any) -> nn.Module | None:

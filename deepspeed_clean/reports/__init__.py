@@ -8,7 +8,7 @@ from .roles import MemoryReport
 from .segments import Owner, Segment, SegmentsReport
 from .sleep import SleepReport
 from .teardown import Placement, Survivor, TeardownReport
-from .watch import Action, Finding, Phase, Point, Verdict, WatchReport
+from .watch import Action, Finding, Peak, Phase, Point, Verdict, WatchReport
 
 __all__ = [
     "PLACES",
@@ -25,6 +25,7 @@ __all__ = [
     "LiveEngine",
     "MemoryReport",
     "Owner",
+    "Peak",
     "Phase",
     "Place",
     "Placement",

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ..errors import DeepSpeedCleanError
 from . import plots
-from .base import Record, format_bytes, printable
+from .base import Record, Role, format_bytes, printable
 
 Verdict = Literal[
     "steady",
@@ -62,6 +62,28 @@ class Action(Record):
         return f"remedy on rank {self.rank}, {when}: {self.what}"
 
 
+class Peak(Record):
+    """The most that one rank had in use inside a step, on the device that trains."""
+
+    rank: int
+    step: int
+    phase: Phase
+    nbytes: int
+    roles: dict[Role, int]  # The rest is activations, temporaries and tensors that are not the engine's.
+    allowed: dict[Role, int]  # By the configuration, for the roles that it limits.
+
+    def __str__(self) -> str:
+        sizes = [*self.roles.items(), ("activations and other tensors", self.nbytes - sum(self.roles.values()))]
+        limits = {str(role): f" (the configuration allows {format_bytes(n)})" for role, n in self.allowed.items()}
+        parts = sorted(filter(lambda part: part[1] >= self.nbytes / 200, sizes), key=lambda part: -part[1])
+        where = "between steps" if self.phase == "between steps" else f"in {self.phase}"
+        lines = [f"peak: {format_bytes(self.nbytes)} on rank {self.rank}, {where}, at step {self.step}"]
+        lines += [f"  {name} {format_bytes(size)}{limits.get(name, '')}" for name, size in parts]
+        if self.roles.get("gathered_parameters", 0) > self.allowed.get("gathered_parameters", self.nbytes):
+            lines.append("  ZeRO-3 keeps more weights whole than it should. In backward, patch() usually cures that.")
+        return "\n".join(lines)
+
+
 class Point(Record):
     """Bytes at the end of a step. In a long run a point stands for several steps, and has the highest of each."""
 
@@ -84,6 +106,7 @@ class WatchReport(Record):
     findings: tuple[Finding, ...] = ()
     actions: tuple[Action, ...] = ()
     notes: tuple[str, ...] = ()
+    peaks: tuple[Peak, ...] = ()  # One for each rank, from the third step on.
     timeline: tuple[Point, ...] = ()  # Of the rank that made the report.
 
     @property
@@ -117,8 +140,9 @@ class WatchReport(Record):
     def __str__(self) -> str:
         ranks = f"{len(self.ranks)} ranks" if len(self.ranks) > 1 else f"rank {self.ranks[0]}"
         title = f"Memory over {self.steps:,} step{'s' * (self.steps != 1)} on {ranks}: {self.verdict}"
+        highest = sorted(self.peaks, key=lambda peak: peak.nbytes)[-1:]
         notes = (f"note: {printable(note)}" for note in self.notes)
-        return "\n".join([title, *map(str, (*self.findings, *self.actions)), *notes])
+        return "\n".join([title, *map(str, (*self.findings, *self.actions, *highest)), *notes])
 
 
 def verdict_of(findings: Sequence[Finding]) -> Verdict:
@@ -135,5 +159,6 @@ def merged(each_ranks: Sequence[WatchReport]) -> WatchReport:
         ranks=tuple(report.ranks[0] for report in each_ranks),
         findings=tuple(findings),
         actions=tuple(action for report in each_ranks for action in report.actions),
+        peaks=tuple(peak for report in each_ranks for peak in report.peaks),
         notes=tuple(f"Rank {report.ranks[0]}: {note}" for report in each_ranks for note in report.notes),
     )

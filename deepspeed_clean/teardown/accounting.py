@@ -1,6 +1,7 @@
 """What a target held before its teardown, and what became of it."""
 
 import gc
+import time
 
 from .._compat import nvme, partitions
 from ..diagnose import survivors
@@ -19,7 +20,7 @@ class Accounting:
     def __init__(self, target: Target) -> None:
         self.inventory = inventory = Inventory()
         self.survivors: list[Survivor] = []
-        self._target = target
+        self._target, self._seconds = target, float(survivors.SECONDS)
         for tensor in placement.kept(target):
             inventory.add("the weights' old storage", tensor, "weights")
         for param in target.partitioned:
@@ -34,11 +35,13 @@ class Accounting:
     def collect_survivors(self) -> None:
         """A collection costs more than all the rest, so it runs only when there is something for it to free."""
         if self._alive():
+            started = time.monotonic()
             gc.collect()
+            self._seconds = max(survivors.SECONDS - (time.monotonic() - started), survivors.SECONDS / 2)
 
     def explain_survivors(self, *, after_failure: bool) -> None:
         """After a failed step much survives, and the caller is better served by a quick error than by a search."""
-        self.survivors = survivors.explain(self._alive(), search_heap=not after_failure)
+        self.survivors = survivors.explain(self._alive(), 0 if after_failure else self._seconds)
 
     def kept_and_freed(self) -> tuple[int, int]:
         """The bytes of the weights, and how many fewer the engine and model hold than before."""

@@ -1,4 +1,4 @@
-"""One rank's diagnosis of one engine, from the events of its training loop. It never refers to the engine."""
+"""One rank's diagnosis of one engine, from the events of its training loop. It keeps no engine alive."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from ..ranks import hosts
 from ..reports import Finding, Phase, WatchReport
 from ..reports.watch import verdict_of
 from .evidence.batches import Batches
+from .evidence.peaks import Peaks
 from .evidence.sampling import Sampler
 from .evidence.timeline import Timeline
 from .judging.cache_growth import SMALLEST, CacheGrowth
@@ -32,7 +33,7 @@ class Diagnosis:
         self.notes: dict[str, None] = {}
         self._sampler, self.batches, self._gathered = Sampler(), Batches(), Gathered(engine)
         self._growth, self._caches = Growth(self._sampler, self.batches), CacheGrowth()
-        self._timeline = Timeline()
+        self._timeline, self._peaks = Timeline(), Peaks(engine, self.rank, self._sampler)
         self._remedies = Remedies(self.rank, self._sampler, self._gathered) if remedy else None
         self._device = self._sampler.device()
         self._activations = 0
@@ -44,6 +45,7 @@ class Diagnosis:
             return
         change, self.phase = Change(self.phase, phase), phase
         before, self._device = self._device, self._sampler.device()
+        self._peaks.enter(phase, self._device)
         if change.ended == "forward":
             self._activations = max(self._activations, self._device.allocated - before.allocated)
         if self.steps >= _WARM_UP:
@@ -62,6 +64,7 @@ class Diagnosis:
     def end_step(self, engine: Any) -> None:
         self.steps += 1
         self.batches.end_step()
+        self._peaks.end_step(engine)
         device = self._device
         sample = self._sampler.sample(device, self.batches.graphs)
         self._timeline.add((self.steps, *device, sample.heap, self._sampler.rss))
@@ -81,6 +84,7 @@ class Diagnosis:
             self._accept(self._growth.conclude() if conclude else [], treat=False)
             self._rooms = self._rooms_now()
         finally:
+            self._peaks.close()
             self._growth.abandon()
             if self._remedies is not None:
                 self._remedies.undo()
@@ -91,7 +95,8 @@ class Diagnosis:
             self._accept(self._last_steps.causes(), treat=False)
         where = "between steps" if self.phase == "between steps" else f"in {self.phase}"
         title = f"Memory ran out {where}, on rank {self.rank}, after {self.steps} steps."
-        return "\n".join([title, *self._last_steps.explain(self.findings(), self._sampler.device())])
+        lines = self._last_steps.explain(self.findings(), self._sampler.device())
+        return "\n".join([title, *lines, str(self._peaks.now())])
 
     def findings(self) -> list[Finding]:
         current = [cause for cause in self.causes.values() if self._is_cured(cause) or not self._has_stopped(cause)]
@@ -114,6 +119,7 @@ class Diagnosis:
             findings=tuple(findings),
             actions=tuple(self._remedies.actions() if self._remedies else ()),
             notes=(*stopped, *(self._remedies.notes if self._remedies else ()), *self.notes, *doubts),
+            peaks=tuple(filter(None, [self._peaks.highest()])),
             timeline=self._timeline.points(),
         )
 

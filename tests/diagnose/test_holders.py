@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import deepspeed_clean
 from deepspeed_clean import OptionError, find_holders
-from deepspeed_clean.diagnose import survivors
+from deepspeed_clean.diagnose import survivors, walk
 
 from rig.holders import PLANTED, Logger, holders_after, paths
 from rig.setups import over
@@ -197,7 +197,7 @@ def test_the_teardown_report_names_the_holder_of_each_survivor(ranks, setup):
     train.CACHE = {"best": [state["exp_avg"][:5]]}
     variance, size = state["exp_avg_sq"], state["exp_avg"].nbytes
     del state
-    survivors._SECONDS = 120  # The search's usual time can run out on a busy machine.
+    survivors.SECONDS = 120  # The search's usual time can run out on a busy machine.
 
     report = deepspeed_clean.release(run.engine)
 
@@ -208,3 +208,20 @@ def test_the_teardown_report_names_the_holder_of_each_survivor(ranks, setup):
     reference = weakref.ref(variance)
     del variance
     assert reference() is None
+
+
+def test_a_large_container_holds_up_neither_the_search_nor_its_end(ranks):
+    sys.modules["train"] = train = types.ModuleType("train")
+    train.data = [[row] for row in range(300_000)]
+    train.deep = [[[[[[[[torch.ones(9)]]]]]]]]
+    train.data[200_000].append(torch.ones(9))
+    deep, inside = weakref.ref(train.deep[0][0][0][0][0][0][0][0]), weakref.ref(train.data[200_000][1])
+    assert find_holders(inside, timeout=100, limit=1).holders[0].path == "train.data[200000][1]"
+
+    visited, forget = [], walk.Walk.forget
+    walk.Walk.forget = lambda self: (visited.append(self.origins.keys() & map(id, train.data)), forget(self))
+    assert find_holders(deep, timeout=100, limit=1).holders[0].path == "train.deep" + "[0]" * 8
+    assert not visited[0]
+
+    walk.MOST_OBJECTS = 1000
+    assert not find_holders(inside, timeout=100).complete

@@ -156,3 +156,8 @@ def has_cuda_graph(module: nn.Module) -> bool:
     state = vars(module)
     is_graphed = getattr(state.get("forward"), "__module__", None) == torch.cuda.graphs.__name__
     return is_graphed or any(issubclass(type(value), torch.cuda.CUDAGraph) for value in state.values())
+
+
+def takes_step_hooks(optimizer: Any) -> bool:
+    """Some subclasses of `Optimizer` never call its constructor."""
+    return "_optimizer_step_post_hooks" in getattr(optimizer, "__dict__", {})

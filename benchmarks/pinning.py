@@ -20,6 +20,17 @@ from rig import measure, ranks
 from rig.training import Setup, device
 
 SIZE = {"width": 3000, "depth": 60}  # 0.55 billion parameters.
+HEADINGS = (
+    "Stage",
+    "Pinning",
+    "`initialize`, s",
+    "Pinned over asked",
+    "Host MiB",
+    "Step, s",
+    "Losses",
+    "Teardown, s",
+    "MiB left",
+)
 OURS = "`patch()`"
 WAYS = {
     "Stock": {},
@@ -70,38 +81,39 @@ def in_pinned_tensors():
     return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
 
 
+def row(stage, way, found, stock):
+    start, pinned, host, step, losses, end, left = found
+    return (
+        f"ZeRO-{stage}",
+        way,
+        f"{start:.2f} ({start / stock[0]:.2f})",
+        f"{pinned:.3f}" if pinned else "-",
+        f"{host / measure.MIB:,.0f}",
+        f"{step:.3f} ({step / stock[3]:.3f})",
+        "identical" if losses == stock[4][: len(losses)] else "DIFFERENT",
+        f"{end:.2f} ({end / stock[5]:.2f})",
+        f"{left / measure.MIB:,.0f}",
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commit", default="81074a1")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--stages", type=int, nargs="+", default=[2, 3])
+    parser.add_argument("--steps", type=int, default=7)
     arguments = parser.parse_args()
-    headings = ("`initialize`, s", "Pinned over asked", "Host MiB", "Step, s", "Losses", "Teardown, s", "MiB left")
-    rows = [("Engine", "Pinning", *headings)]
+    rows = [HEADINGS]
     with checkout(arguments.commit) as earlier:
-        for count, stage in ((count, stage) for count in arguments.ranks for stage in (2, 3)):
-            stock = None
-            for way in WAYS if count == 1 else ("Stock", OURS):
-                joining = functools.partial(join_with, way)
-                steps = arguments.steps if way in ("Stock", OURS) and count == 1 else 3
-                found = ranks.run(one_engine, stage, way, earlier, steps, ranks=count, joining=joining)[0]
-                stock = stock or found
-                start, pinned, host, step, losses, end, left = found
-                print(way, found, flush=True)
-                rows.append(
-                    (
-                        f"ZeRO-{stage}, {count} rank(s)",
-                        way,
-                        f"{start:.2f} ({start / stock[0]:.2f})",
-                        f"{pinned:.3f}" if pinned else "-",
-                        f"{host / measure.MIB:,.0f}",
-                        f"{step:.3f} ({step / stock[3]:.2f})",
-                        "same" if losses == stock[4][: len(losses)] else "differ",
-                        f"{end:.2f} ({end / stock[5]:.2f})",
-                        f"{left / measure.MIB:,.0f}",
-                    )
-                )
-    tables.save("pinning", rows)
+        for stage in arguments.stages:
+            found = {}
+            for way in WAYS if arguments.ranks == 1 else ("Stock", OURS):
+                steps, joining = arguments.steps if way in ("Stock", OURS) else 3, functools.partial(join_with, way)
+                found[way] = ranks.run(one_engine, stage, way, earlier, steps, ranks=arguments.ranks, joining=joining)[
+                    0
+                ]
+                rows.append(row(stage, way, found[way], found["Stock"]))
+    tables.save("pinning", rows, f"{arguments.ranks}-ranks" * (arguments.ranks > 1))
 
 
 if __name__ == "__main__":

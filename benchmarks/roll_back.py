@@ -40,7 +40,13 @@ def medians(size, stage, repeats):
         copying = bandwidth("pinned" if place == "cpu" and ranks.HAS_GPU else "device", "device")
         return place, point.nbytes, after_an_edit(point.restore), point.nbytes / copying
 
-    return list(map(restoring, ("device", "cpu") if ranks.HAS_GPU else ("cpu",))), after_an_edit(rebuild)
+    found = list(map(restoring, ("device", "cpu") if ranks.HAS_GPU else ("cpu",))), after_an_edit(rebuild)
+    handles.engine.destroy(full=True, weights="discard")
+    return found
+
+
+def both_stages(size, repeats):
+    return {stage: medians(size, stage, repeats) for stage in (2, 3)}
 
 
 def main():
@@ -51,8 +57,7 @@ def main():
     rows = [
         ("Stage", "Kept on", "MiB", "Restore, seconds", "Times as fast as a new engine", "Share of a copy's speed")
     ]
-    for stage in (2, 3):
-        found, rebuilding = ranks.run(medians, arguments.size, stage, arguments.repeats)[0]
+    for stage, (found, rebuilding) in ranks.run(both_stages, arguments.size, arguments.repeats)[0].items():
         for place, nbytes, ours, copying in found:
             ratios = f"{rebuilding / ours:.1f}", f"{copying / ours:.2f}"
             rows.append((f"ZeRO-{stage}", place, f"{nbytes / 2**20:,.0f}", f"{ours:.3f}", *ratios))

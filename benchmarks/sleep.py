@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.util
 import statistics
 
 import torch
@@ -44,7 +43,11 @@ def cycles(size, stage, way, count):
         wakes.append(seconds(wake))
     later, waking = statistics.median(sleeps[1:]), statistics.median(wakes)
     allocated, reserved, in_host = levels[-1]
+    if way != "torch_memory_saver":
+        engine.destroy(full=True, weights="discard")
     return (
+        f"ZeRO-{stage}",
+        f"`{way}`",
         f"{sleeps[0]:.2f}",
         f"{later:.3f} ({held / later / down:.0%})",
         f"{waking:.3f} ({held / waking / up:.0%})",
@@ -55,26 +58,25 @@ def cycles(size, stage, way, count):
     )
 
 
+def rows_of(size, cases):
+    return [cycles(size, *case) for case in cases]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SIZES, default="1B")
     parser.add_argument("--stages", type=int, nargs="+", default=[3, 2])
-    parser.add_argument("--cycles", type=int, default=100, help="for the first stage; all else gets 4")
+    parser.add_argument("--peer", action="store_true", help="measure torch_memory_saver instead")
+    parser.add_argument("--cycles", type=int, default=100, help="for the first row; the others get 4")
     arguments = parser.parse_args()
     if not ranks.HAS_GPU:
         raise SystemExit("This benchmark needs a CUDA device.")
     times = ("First sleep, s", "Later, s (of the link)", "Wake, s (of the link)")
     rows = [("Stage", "Way", *times, "MiB freed", "MiB allocated / reserved", "Host over state", "MiB of growth")]
-    for stage in arguments.stages:
-        is_first = stage == arguments.stages[0]
-        peers = [
-            "offload_states",
-            *["torch_memory_saver"] * (is_first and bool(importlib.util.find_spec("torch_memory_saver"))),
-        ]
-        for way in ("sleep", *peers):
-            count = arguments.cycles if is_first and way == "sleep" else 4
-            rows.append((f"ZeRO-{stage}", f"`{way}`", *ranks.run(cycles, arguments.size, stage, way, count)[0]))
-    tables.save("sleep", rows)
+    ways = ["torch_memory_saver"] if arguments.peer else ["sleep", "offload_states"]
+    cases = [[stage, way, 4] for stage in arguments.stages for way in ways]
+    cases[0][2] = arguments.cycles
+    tables.save("sleep", rows + ranks.run(rows_of, arguments.size, cases)[0], "peer" * arguments.peer)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import ctypes
 import mmap
 import queue
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 import torch
 
@@ -34,6 +34,16 @@ def copy(pairs: Iterable[Pair]) -> None:
         deque(copier.copy(pairs), maxlen=0)
 
 
+@contextlib.contextmanager
+def meanwhile(pairs: Iterable[Pair]) -> Iterator[None]:
+    """The copies run during this block, and have ended after it."""
+    with Copier() as copier:
+        started = [(target, copier.start(target, source.data), source) for target, source in pairs]
+        yield
+        for target, waits, _ in started:
+            _when_filled(target, waits)
+
+
 class Copier(contextlib.ExitStack):
     """It starts its threads and pins its staging slots when they are first needed, and keeps them until it closes."""
 
@@ -48,7 +58,7 @@ class Copier(contextlib.ExitStack):
         pending: deque[tuple[torch.Tensor, _Waits]] = deque()
         ahead = 0
         for target, source in pairs:
-            pending.append((target, self._start(target, source.data)))
+            pending.append((target, self.start(target, source.data)))
             ahead += target.nbytes
             del target, source
             while pending and (not pending[0][1] or (ahead > _AHEAD and len(pending) > 1)):
@@ -57,8 +67,8 @@ class Copier(contextlib.ExitStack):
         while pending:
             yield _when_filled(*pending.popleft())
 
-    def _start(self, target: torch.Tensor, source: torch.Tensor) -> _Waits:
-        """Nothing to wait for if the copy is done, or stays on the device."""
+    def start(self, target: torch.Tensor, source: torch.Tensor) -> _Waits:
+        """Returns what to wait for: nothing if the copy is done, or stays on the device."""
         on_host, other = (target, source) if target.is_cpu else (source, target)
         if not (on_host.is_cpu and (other.is_cpu or other.is_cuda) and _is_one_run_of_bytes(target, source)):
             target.copy_(source)

@@ -25,6 +25,7 @@ from ..reports import format_bytes
 
 MODEL, ADAPTER = "model", "adapter_model"
 FILE_BYTES = 2**30
+_FEWEST_FILES = 8
 
 _DRAFT = ".deepspeed_clean-draft-"
 
@@ -55,7 +56,10 @@ class Draft:
 
     def _split(self, sizes: Mapping[str, int], attempt: int) -> dict[str, list[str]]:
         """Runs of consecutive tensors. The library would move a tensor that is larger than a file to the front."""
-        limit = self._total if self._stem == ADAPTER else max(FILE_BYTES, *sizes.values())  # PEFT reads one file.
+        is_single = self._stem == ADAPTER or self._total <= FILE_BYTES  # PEFT reads one file.
+        # The disk is idle until the first file is complete, so a model of a few GiB gets smaller files.
+        share = min(max(self._total // _FEWEST_FILES, FILE_BYTES // 4), FILE_BYTES)
+        limit = self._total if is_single else max(share, *sizes.values())
         pattern = f"{self._stem}{{suffix}}.safetensors"
         split = huggingface_hub.split_state_dict_into_shards_factory(
             dict(sizes), get_storage_size=int, filename_pattern=pattern, max_shard_size=limit

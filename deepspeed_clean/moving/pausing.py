@@ -22,6 +22,7 @@ from ..parking import sleeper, sleeping
 from ..parking.sleeping import Sleeper
 from ..ranks import DEFAULT_TIMEOUT, hosts, seconds_in
 from ..reports import ROLES, Role, SleepReport
+from ..teardown import target
 from . import subject
 from .subject import Subject
 
@@ -120,13 +121,20 @@ def _subjects(thing: Any) -> list[Subject]:
 
 @contextmanager
 def _moving(subjects: list[Subject], timeout: float) -> Iterator[None]:
-    for each in subjects:
-        each.wait_for_updates(timeout)
-    try:
-        with torch.inference_mode(False), heap.collector_paused(), readings.io_not_counted():
+    with torch.cuda.device(next(filter(None, (target.device_of(each.model) for each in subjects)), -1)):
+        for each in subjects:
+            each.wait_for_updates(timeout)
+        with _refusals(), torch.inference_mode(False), heap.collector_paused(), readings.io_not_counted():
             yield
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
     except BaseException as error:
-        traceback.clear_frames(error.__traceback__)  # Their locals hold memory that was about to be used.
+        accelerator.synchronize()  # The device was idle, so this waits only for copies that are no longer wanted.
+        traceback.clear_frames(error.__traceback__)  # Their locals hold the memory that those were filling.
         accelerator.empty_cache()
         if isinstance(error, torch.cuda.OutOfMemoryError):
             raise DoesNotFitError(f"The device is full. Nothing was changed; call it again later. {error}") from None

@@ -55,9 +55,10 @@ class Writer:
     def write(self) -> None:
         """It can be repeated."""
         self._made.clear()
-        copying.copy(pair for saved, storage in self.storages.items() for pair in saved.to_write(storage))
-        for root in self._roots:
-            self.value(root, None)
+        pairs = (pair for saved, storage in self.storages.items() for pair in saved.to_write(storage))
+        with copying.meanwhile(pairs):
+            for root in self._roots:
+                self.value(root, None)
 
     def value(self, node: Any, current: Any) -> Any:
         """What belongs in the place that now has `current`."""

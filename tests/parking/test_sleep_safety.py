@@ -4,23 +4,27 @@ import contextlib
 import random
 import resource
 import signal
+import subprocess
+import sys
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import deepspeed
 import pytest
 import torch
+import torch.distributed as dist
 
 import deepspeed_clean
 from deepspeed_clean import DeepSpeedCleanError, DoesNotFitError, OptionError, SaveError, asleep, sleep, wake
 from deepspeed_clean.memory import available
 
 from rig import measure
-from rig.faults import at_event, raising
+from rig.faults import at_event, raising, within
 from rig.leaks import LARGE
 from rig.measure import MIB
-from rig.ranks import HAS_GPU
+from rig.ranks import HAS_GPU, from_all
 from rig.rolling_back import course, start
-from rig.setups import over
+from rig.setups import over, two_ranks
 from rig.sleeping import files_in, folders, spoil_free_memory
 from rig.training import Setup, batch, device
 
@@ -187,6 +191,42 @@ def test_host_memory_that_numpy_views_stays(ranks):
     with asleep(run.engine, folder=folders()[-1]) as report:
         spoil_free_memory()
         assert (array == expected).all() and "NumPy" in str(report)
+
+
+UNTIDY = """
+import atexit, tempfile
+import deepspeed_clean
+from rig import ranks, training
+
+ranks.join(0, 1, folder := tempfile.mkdtemp(dir={folder!r}))
+deepspeed_clean.patch()
+runs = [training.Setup(2, offload="optimizer").trained(width=900) for _ in range(3)]
+deepspeed_clean.sleep(runs[0].engine)
+deepspeed_clean.sleep([run.engine for run in runs[1:]], folder=folder)
+atexit.register(lambda: print(deepspeed_clean.release(runs[2].engine, weights="cpu")))
+"""
+
+
+def test_a_script_may_end_asleep_or_release_in_an_exit_handler(tmp_path):
+    command = [sys.executable, "-c", UNTIDY.format(folder=str(tmp_path))]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "Released ZeRO-2" in done.stdout and "Traceback" not in done.stderr, done.stderr
+
+
+@two_ranks
+def test_a_rank_sleeps_alone_and_raises_in_time_if_its_gpu_waits_for_another(ranks):
+    run = Setup(3).trained()
+    if dist.get_rank() == 0:
+        with within(0), asleep(run.engine, folder=folders()[0]) as report:
+            assert report.moved_bytes
+        if HAS_GPU:
+            dist.all_reduce(torch.ones(1, device=device()), async_op=True)
+            with within(1), pytest.raises(deepspeed_clean.RankError, match="still busy"):
+                sleep(run.engine, timeout=1)
+    from_all()
+    if HAS_GPU and dist.get_rank():
+        dist.all_reduce(torch.ones(1, device=device()))
+    assert run.train(1)
 
 
 def test_not_inside_a_backward_pass(ranks):

@@ -15,11 +15,13 @@ QUICK_TESTS := $(CORE_TESTS) $(patsubst %,tests/teardown/test_%.py,modes refusal
 	tests/weights/test_live_engine.py tests/weights/test_master.py tests/fixes/test_patch.py tests/engines \
 	tests/reports/test_reports.py tests/memory/test_available.py tests/ranks/test_logging.py tests/test_scope.py \
 	tests/releasing/test_lists_and_modes.py
-NCCL_TESTS := tests/weights tests/moving tests/releasing $(patsubst %,tests/ranks/test_%.py,process_groups out_of_step agreement store) \
+NCCL_TESTS := tests/weights tests/moving tests/parking tests/releasing tests/fixes/test_pinned_buffers.py \
+	$(patsubst %,tests/ranks/test_%.py,process_groups out_of_step agreement store) \
 	$(patsubst %,tests/teardown/test_%.py,fault_sequences failed_teardown parallelism modes gathered capacity \
 	quantized ownership by_hand)
 STACKS ?= $(basename $(notdir $(wildcard stacks/*.yml)))
-BENCHMARKS ?= compare "against 81074a1" live_weights roll_back scaling store frameworks growth overhead detection holders
+BENCHMARKS ?= compare "against 81074a1" live_weights roll_back scaling store frameworks growth overhead detection \
+	holders big_heap peaks creep
 
 .PHONY: demo test test-quick test-unfrozen test-releases test-stacks test-nccl test-upstream coverage lint bench
 .PHONY: operators releases

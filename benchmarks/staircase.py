@@ -131,7 +131,9 @@ def main():
         rows += [
             (VARIANTS[variant], *compared(runs, results[arguments.variants[0]])) for variant, runs in results.items()
         ]
-        tables.save("staircase", rows)
+        tables.save(
+            "staircase", rows, f"{arguments.layers}-layers" * (arguments.layers != parser.get_default("layers"))
+        )
         torch.distributed.destroy_process_group()
 
 

@@ -1,4 +1,4 @@
-"""A real teardown for DeepSpeed engines: `patch()`, then `engine.destroy(full=True)`."""
+"""Control of a DeepSpeed engine's memory: end it, pause it, roll it back, move its weights, and explain it."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

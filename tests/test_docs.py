@@ -69,6 +69,9 @@ def test_a_snippet_runs_and_does_its_job(ranks, tmp_path, snippet):
     if "point" in variables:
         assert variables["engine"].global_steps == run.steps < variables["steps_taken"][-1]
         return
+    if ".sleep(" in snippet or ".asleep(" in snippet:
+        assert variables["steps_taken"] == [run.steps + 2]
+        return
     assert is_done or variables["watch"].report().verdict == "steady"
 
 

@@ -17,7 +17,7 @@ def test_it_is_complete_and_finds_its_cpp_sources(tmp_path, install):
     package = site / "deepspeed_clean"
 
     assert contents(package, "*.py", "py.typed") == contents(installs.ROOT / "deepspeed_clean", "*.py", "py.typed")
-    assert contents(package / "csrc", "*") == contents(installs.ROOT / "csrc", "*")
+    assert contents(package / "csrc", "*.*") == contents(installs.ROOT / "csrc", "*.*")
     program = "from deepspeed_clean.memory import native; print(native.SOURCES)"
     assert installs.run(site, sys.executable, "-c", program).stdout.strip() == str(package / "csrc")
     assert "check" in installs.run(site, site / "bin/deepspeed-clean", "--help").stdout

@@ -8,6 +8,7 @@ from .accelerator import HOST
 from .engine import (
     anatomy,
     auto_ep,
+    budgets,
     checkpoints,
     features,
     half_built,
@@ -23,4 +24,4 @@ from .engine import (
 from .global_state import group_caches, parallel, process
 from .model import modules, parameters, quantized, slices
 from .pytorch import autograd, cuda_allocator, distributed, references, storages
-from .zero3 import backward, blocks, budgets, coordinator, module_stack, nvme, partitions
+from .zero3 import backward, blocks, coordinator, module_stack, nvme, partitions

@@ -55,6 +55,8 @@ def _sizes(report: Record) -> dict[str, int]:
             return {"freed": report.freed_bytes, "weights": report.weights_bytes, "still referenced": left} | after
         case reports.MemoryReport():
             return {str(role): nbytes for role, nbytes in report.roles.items()} | {"total": report.total}
+        case reports.SleepReport():
+            return {str(role): nbytes for role, nbytes in report.moved.items()} | {"moved": report.moved_bytes}
         case reports.SegmentsReport():
             names = ("reserved", "allocated", "releasable", "stranded", "outside")
             return {name: getattr(report, name) for name in names}
@@ -66,5 +68,6 @@ def _sizes(report: Record) -> dict[str, int]:
         case reports.WatchReport():
             counters = [name for name in reports.Point.model_fields if name != "step" and report.timeline]
             highest = {f"highest {name}": max(getattr(point, name) for point in report.timeline) for name in counters}
+            highest["peak inside a step"] = max((peak.nbytes for peak in report.peaks), default=0)
             return {"growth per step": sum(each.bytes_per_step for each in report.findings)} | highest
     return {}

@@ -1,14 +1,18 @@
 """Replacing an attribute of DeepSpeed's with a wrapper, and undoing that."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FunctionType
 from typing import Any
 
 import wrapt
 
 from .._compat import process
 from ..errors import DeepSpeedCleanError
+
+_inactive: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -26,10 +30,13 @@ def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) ->
     def restore() -> None:
         # If someone has wrapped the replacement in turn, it stays in their chain and only passes calls on.
         nonlocal active
-        active = False
+        active, beneath = False, original
+        _inactive.add(replacement)
+        while type(beneath) is FunctionType and beneath in _inactive:  # Or they would pile up, run after run.
+            beneath = vars(beneath)["__wrapped__"]
         for slot in slots:
             if vars(owner).get(slot) is replacement:
-                setattr(owner, slot, original)
+                setattr(owner, slot, beneath)
 
     setattr(owner, slots[0], replacement)
     undo.callback(restore)

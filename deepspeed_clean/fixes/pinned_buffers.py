@@ -72,7 +72,7 @@ def _make_swap_buffers(original: Callable[..., None], manager: Any, /, *args: An
     The parameters' buffers stay so: DeepSpeed reads the next file into one as soon as it has started to copy from it,
     which is safe only because a copy from memory that is not registered has ended by then.
     """
-    if (handle := kwargs.get("aio_handle")) is None:
+    if not hasattr(handle := kwargs.get("aio_handle", ()), "is_pinned"):
         return original(manager, *args, **kwargs)
 
     def allocate(numel: int, example: torch.Tensor) -> Any:

@@ -79,7 +79,9 @@ class Copier(contextlib.ExitStack):
             return [stream.record_event().synchronize]
         if (nbytes := target.nbytes) >= pages.HUGE_PAGE and target.is_cpu:
             pages.advise(target.data_ptr(), nbytes, mmap.MADV_HUGEPAGE)
-        if nbytes < _SMALLEST or (stream is not None and not self._can_stage(nbytes)):
+        if nbytes < _SMALLEST or self._threads().count == 1 or (stream is not None and not self._can_stage(nbytes)):
+            if nbytes >= _SMALLEST and target.is_cpu:
+                pages.populate(target.data_ptr(), nbytes)
             target.copy_(source)
             return []
         size = -(-nbytes // -(-nbytes // _PIECE))
@@ -103,7 +105,7 @@ class Copier(contextlib.ExitStack):
         """It tries once to pin the slots. The driver may not get to that while a collective blocks the GPU."""
         is_first = self._unstaged < _WORTH_STAGING <= self._unstaged + nbytes
         self._unstaged += nbytes
-        if is_first and self._threads().count > 1 and not streams.is_beside_stuck_work():
+        if is_first and not streams.is_beside_stuck_work():
             with contextlib.suppress(DoesNotFitError), torch.inference_mode(False):
                 if host_buffer.is_pinned(buffer := host_buffer.allocate(self._threads().count * _PIECE)):
                     self._slots = queue.SimpleQueue()

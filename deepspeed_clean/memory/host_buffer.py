@@ -124,7 +124,7 @@ def _register(region: _Region, owner: torch.Tensor) -> None:
     """`owner` keeps the memory mapped, should the caller be interrupted."""
     if accelerator.register(region.address, region.nbytes, _PORTABLE_AND_MAPPED):
         region.is_registered = True
-        # The kernel would copy every pinned page at each fork. PyTorch's pinned memory is not inherited either.
+        # Otherwise the kernel copies every pinned page at each fork.
         pages.advise(region.address, region.nbytes, mmap.MADV_DONTFORK)
 
 

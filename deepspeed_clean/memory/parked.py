@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._compat import HOST, pytorch, storages
 from .._compat.pytorch.storages import Action
@@ -43,7 +42,7 @@ class Slot:
     def __init__(self, storage: Storage, home: Home, values: torch.Tensor, buffer: torch.Tensor | None) -> None:
         """The values lie in the buffer, or without one in a file."""
         self.home, self.values, self.buffer, self.is_on_disk = home, values, buffer, buffer is None
-        self._storage = StorageWeakRef(storage)  # Meanwhile no other storage gets its key.
+        self._storage = storages.WeakRef(storage)  # Meanwhile no other storage gets its key.
         self._visible = values if self.is_readable else _placeholder()
 
     @property

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from .._compat import HOST
+from .._compat import HOST, storages
 from ..errors import DoesNotFitError
 from ..memory import available, copying, host_buffer
 from ..memory.copying import Pair
@@ -40,7 +39,7 @@ class SavedStorage:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()
-        self.reference, self.device, self.size = StorageWeakRef(storage), storage.device, storage.nbytes()
+        self.reference, self.device, self.size = storages.WeakRef(storage), storage.device, storage.nbytes()
         self._is_pinned = tensor.is_cpu and tensor.is_pinned()
         self._views: set[View] = set()
         self._pieces: list[View] = []
@@ -71,7 +70,7 @@ class SavedStorage:
         ).untyped_storage()
 
     def to_write(self, storage: torch.UntypedStorage) -> list[Pair]:
-        self.reference = StorageWeakRef(storage)
+        self.reference = storages.WeakRef(storage)
         return list(zip((piece.on(storage) for piece in self._pieces), self._copies, strict=True))
 
 

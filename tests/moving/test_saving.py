@@ -21,7 +21,7 @@ from deepspeed_clean.moving import folders
 
 from rig import faults, measure, training
 from rig.moving import assert_equal, in_files, in_small_pieces, other_weights, state
-from rig.ranks import HAS_GPU, from_all
+from rig.ranks import from_all
 from rig.setups import over, two_ranks
 from rig.training import Setup
 
@@ -124,15 +124,22 @@ def test_a_full_disk_or_a_failed_rank_leaves_the_earlier_save(ranks, tmp_path):
     run.train(1)
 
 
+@pytest.mark.parametrize(("mib", "files"), [(1000, 1), (2000, 8), (20_000, 20)])
+def test_how_many_files_a_model_gets(tmp_path, mib, files):
+    assert len(folders.Draft(tmp_path, folders.MODEL, {str(n): measure.MIB for n in range(mib)}).files) == files
+
+
 @two_ranks
 def test_the_writer_holds_one_file_at_a_time_and_the_others_none(ranks, tmp_path):
     in_small_pieces(bucket=2**20, file=8 * 2**20)
     run, levels = Setup(3, optimizer="none").start(width=512, depth=128), []
+    save_weights(run.engine, tmp_path / "first")  # NCCL connects, and CUDA loads kernels.
     start, write = measure.settled(), folders.Draft.write
-    folders.Draft.write = lambda *args: (levels.append(measure.live()), write(*args))
+    # On a GPU, the copy loop's staging slots come on top.
+    folders.Draft.write = lambda *args: (levels.append(measure.live() - measure.registered()), write(*args))
     save_weights(run.engine, tmp_path)
     assert len(levels) > 7 if dist.get_rank() == 0 else not levels
-    assert max(levels, default=start) - start < (14 + 64 * HAS_GPU) * measure.MIB  # On a GPU, with the staging slots.
+    assert max(levels, default=start) - start < 14 * measure.MIB
 
 
 def test_patch_warns_of_saving_placeholders_and_of_nothing_else(ranks, tmp_path):

@@ -12,6 +12,7 @@ import deepspeed
 import pytest
 import torch
 from deepspeed.ops.op_builder import AsyncIOBuilder
+from packaging.version import Version
 
 import deepspeed_clean
 from deepspeed_clean import asleep, sleep, wake
@@ -64,8 +65,8 @@ def test_with_our_own_helper_as_on_an_older_pytorch(ranks):
 
 
 def test_nvme_offload(ranks, tmp_path):
-    if not AsyncIOBuilder().is_compatible():
-        pytest.skip("needs libaio and its headers")
+    if Version(deepspeed.__version__) < Version("0.20") or not AsyncIOBuilder().is_compatible():
+        pytest.skip("needs libaio, and a DeepSpeed that trains correctly on NVMe")
     deepspeed_clean.patch()
     setup = test_nvme.on_nvme(tmp_path)
     expected = setup.trained(**test_nvme.ON_DISK).train(2)

@@ -9,7 +9,7 @@ import pytest
 
 import deepspeed_clean
 from deepspeed_clean import EnginesReport, HoldersReport, MemoryReport, SegmentsReport, TeardownReport, WatchReport
-from deepspeed_clean.reports import CheckReport
+from deepspeed_clean.reports import CheckReport, SleepReport
 
 from rig import measure
 from rig.setups import over
@@ -23,6 +23,7 @@ KINDS = {
     "memory": MemoryReport,
     "holders": HoldersReport,
     "segments": SegmentsReport,
+    "sleep": SleepReport,
     "watch": WatchReport,
 }
 
@@ -30,7 +31,7 @@ KINDS = {
 @pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.name)
 def test_a_saved_report_opens_whole(path):
     report = KINDS[path.name.partition("-")[0]].model_validate_json(path.read_text())
-    assert json.loads(report.model_dump_json()) == json.loads(path.read_text())
+    assert json.loads(report.model_dump_json(exclude_unset=True)) == json.loads(path.read_text())
 
 
 @pytest.mark.parametrize("kind", KINDS)

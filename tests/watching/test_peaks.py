@@ -4,8 +4,11 @@ import logging
 
 import pytest
 import torch
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
 import deepspeed_clean
+from deepspeed_clean._compat import pytorch
+from deepspeed_clean.watching.evidence import peaks
 
 from rig import branches, measure, state
 from rig.faults import raising
@@ -78,6 +81,23 @@ def test_a_teardown_in_the_middle_of_it_leaves_a_plain_model(ranks):
     run.train(1)
     deepspeed_clean.release(run.engine)
     assert state.of_model(run.model) == plain and watch.report().steps == 1
+
+
+def test_two_watches_that_end_in_any_order_leave_no_wrapper(ranks):
+    runs, before = [Setup(3).start() for _ in range(2)], dict(vars(DeepSpeedZeRoOffload))
+    watches = [deepspeed_clean.watch(run.engine) for run in runs]
+    for _ in range(4):
+        for run in runs:
+            run.train(1)
+    assert all(watch.report().peaks for watch in watches) and dict(vars(DeepSpeedZeRoOffload)) == before
+
+
+def test_a_fault_in_a_probe_stops_only_the_watch(ranks):
+    run, level = Setup(3).start(), peaks.Peaks._level
+    peaks.Peaks._level = lambda self: 1 / 0 if pytorch.is_backward_running() else level(self)
+    with deepspeed_clean.watch(run.engine) as watch:
+        assert len(run.train(4)) == 4
+    assert "ZeroDivisionError" in watch.report().notes[0]
 
 
 def test_an_out_of_memory_error_in_the_first_step_is_explained_by_role(ranks):

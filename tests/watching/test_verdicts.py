@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import deepspeed_clean
+from deepspeed_clean.diagnose import walk
 
 from rig.measure import MIB
 from rig.planted import Cycle, block, fixed, train, varying, watched
@@ -135,6 +136,12 @@ def test_cycles_with_the_collector_off(ranks, setup):
     assert (report.verdict, report.phase) == ("garbage-cycles", "between steps")
     assert report.bytes_per_step == pytest.approx(MIB, rel=0.05)
     assert "Cycle" in report.holder and report.actions == () and not gc.isenabled()
+
+
+def test_a_search_that_does_not_finish_says_so(ranks):
+    walk.MOST_OBJECTS, kept = 10, [[[[]]]]
+    report, _ = watched(Setup(2).start().engine, 40, after_step=lambda _: kept[0][0][0].append(block()))
+    assert report.holder.startswith("garbage that gc.collect() frees, or something that the search")
 
 
 def test_the_steps_left_are_those_that_fit(ranks):

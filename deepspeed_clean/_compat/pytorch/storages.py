@@ -3,16 +3,26 @@
 An action is a built-in function with its arguments. Running it runs no Python code.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 Action = Callable[[], object]
 
 CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 CAN_FORBID_ACCESS = hasattr(torch._C, "_set_storage_data_ptr_access_error_msg")  # Since PyTorch 2.6.
+
+
+class WeakRef(StorageWeakRef):
+    """One that may last until the interpreter ends. There, PyTorch 2.4's own prints an error."""
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            super().__del__()
 
 
 def key_of(storage: torch.UntypedStorage) -> int:

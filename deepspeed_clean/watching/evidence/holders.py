@@ -14,6 +14,7 @@ from ...reports import Holder
 from .storages import StorageSet
 
 _SECONDS = 10
+_NOT_REACHED = "garbage that gc.collect() frees, or something that the search of this large heap did not reach"
 _MOST_STORAGES = 256
 _NODE_BYTES = 600  # A node with its edges and the descriptions of its inputs, roughly.
 _GENERALIZATIONS = (
@@ -85,12 +86,12 @@ def _size_of(nodes: list[Any], counted: set[int | None]) -> tuple[int, int]:
 
 def _sources(search: Search) -> dict[Any, LeakSource]:
     holders = search.run(limit=1)
-    unknown = Holder(kind="native", path=IN_CPP if search.complete else "")
+    unknown = Holder(kind="native", path=IN_CPP if search.complete else _NOT_REACHED)
     firsts = {key: found[0] if found else unknown for key, found in holders.items()}
     paths = [holder.path for holder in firsts.values() if holder.kind == "garbage"]
     garbage = LeakSource(True, _generalize(paths[0]) if paths else None)
     return {
-        key: garbage if holder.kind == "garbage" else LeakSource(False, _generalize(holder.path) or None)
+        key: garbage if holder.kind == "garbage" else LeakSource(False, _generalize(holder.path))
         for key, holder in firsts.items()
     }
 

@@ -31,6 +31,7 @@ class Peaks:
         self._engine, self._rank, self._sampler = weakref.ref(engine), rank, sampler
         self._allowed = budgets.allowed_bytes(engine)
         self._hooks = ExitStack()
+        self._failure: Exception | None = None
         self._phase: Phase = "between steps"
         self._step, self._points, self._next_reading = 1, Counter[Phase](), 0.0
         self._highest: dict[Phase, tuple[int, int]] = {}  # The level, and the number of the point.
@@ -40,6 +41,8 @@ class Peaks:
         self._record: tuple[Phase, int] | None = None  # The phase and step in which that last rose.
 
     def enter(self, phase: Phase, device: Device) -> None:
+        if self._failure is not None:
+            raise self._failure
         self._probe()
         if device.peak_allocated > self._allocators_peak:
             self._record = self._phase, self._step
@@ -61,18 +64,25 @@ class Peaks:
     def _place_probes(self, engine: Any) -> None:
         def after(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
-            self._probe()
+            self._hook()
             return result
 
         for owner, name in budgets.FETCHES if anatomy.stage_of(engine) == 3 else ():
             wrap(self._hooks, owner, name, after)
         for param in anatomy.parameters_stepped(engine):
             if param.requires_grad and param.is_leaf:
-                self._hooks.enter_context(param.register_post_accumulate_grad_hook(self._probe))
+                self._hooks.enter_context(param.register_post_accumulate_grad_hook(self._hook))
         if pytorch.takes_step_hooks(optimizer := vars(engine).get("basic_optimizer")):
-            self._hooks.enter_context(optimizer.register_step_post_hook(self._probe))
+            self._hooks.enter_context(optimizer.register_step_post_hook(self._hook))
 
-    def _probe(self, *_: object) -> None:
+    def _hook(self, *_: object) -> None:
+        """It runs in the middle of the training's own calls, which no fault of the watch may end."""
+        try:
+            self._probe()
+        except Exception as error:  # noqa: BLE001 - raised at the next change of phase, where it stops only the watch
+            self._failure = error.with_traceback(None)
+
+    def _probe(self) -> None:
         if not _FIRST_STEP <= self._step <= _FIRST_STEP + 1 or torch.compiler.is_compiling():
             return
         phase = self._phase

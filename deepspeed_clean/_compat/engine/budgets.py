@@ -6,8 +6,8 @@ from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
 from ...reports import Role
 from .. import pytorch
-from ..engine import anatomy
-from . import partitions
+from ..zero3 import partitions
+from . import anatomy
 
 FETCHES = (
     (DeepSpeedZeRoOffload, "pre_sub_module_forward_function"),

@@ -38,7 +38,7 @@ SYMPTOMS = {
 }
 NEEDS = {3: [2]}
 
-pytestmark = pytest.mark.skipif(importlib.metadata.version("deepspeed") != "0.20.3", reason="the series is for 0.20.3")
+pytestmark = pytest.mark.skipif(importlib.metadata.version("deepspeed") != "0.20.4", reason="the series is for 0.20.4")
 
 
 def patched_copy(folder, numbers):

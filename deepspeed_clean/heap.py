@@ -1,20 +1,15 @@
-"""Python's heap: finding instances, counting references, and choosing when the garbage collector runs."""
+"""Python's heap: finding instances, and choosing when the garbage collector runs."""
 
 import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import compress
-from types import FunctionType, ModuleType
 from typing import Any, TypeVar
-
-import torch
 
 T = TypeVar("T")
 
 _FEW_CLASSES = 24
-_MOST_OBJECTS = 1_000_000
-_ENDS = (type, ModuleType, torch.Tensor)
 
 
 def with_subclasses(classes: Iterable[type]) -> list[type]:
@@ -42,8 +37,9 @@ def instances(*classes: type) -> list[Any]:
 class Registry:
     """The instances of some classes. While `patch()` keeps the registry, listing them needs no search of the heap."""
 
-    def __init__(self, *classes: type) -> None:
-        self._classes = classes
+    def __init__(self, *classes: type, older: Callable[[], object] = lambda: None) -> None:
+        """`older` gives an object that was made before any instance, or None."""
+        self._classes, self._older = classes, older
         self._known: weakref.WeakValueDictionary[int, Any] | None = None
 
     @property
@@ -64,7 +60,15 @@ class Registry:
             self._known[id(instance)] = instance
 
     def all(self) -> list[Any]:
-        return instances(*self._classes) if self._known is None else list(self._known.values())
+        if self._known is not None:
+            return list(self._known.values())
+        if (older := self._older()) is None:
+            return instances(*self._classes)
+        found = instances(*self._classes, type(older))
+        if all(each is not older for each in found):  # `gc.freeze()`, which vLLM calls, may have hidden instances too.
+            gc.unfreeze()
+            found = instances(*self._classes)
+        return [each for each in found if issubclass(type(each), self._classes)]
 
 
 def without_garbage(find: Callable[[], T], may_be_garbage: Callable[[T], object] = bool) -> T:
@@ -79,36 +83,17 @@ def without_garbage(find: Callable[[], T], may_be_garbage: Callable[[T], object]
     return find()
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """No collection starts by itself inside this block. `gc.collect()` still works."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+def without_collections(action: Callable[[], T]) -> T:
+    """Run the action while no collection starts by itself. `gc.collect()` still works.
 
-
-def cyclic_references(root: Any) -> int | None:
-    """How many references to an object come from what it refers to, such as a bound method that it stores.
-
-    Those do not keep it from the collector. None if there is too much to search.
+    A context manager would leave the collector off after an interrupt in its own entry or exit.
     """
-    count, seen, level = 0, {id(root)}, [root]
-    while level:  # A level at a time, so that built-in functions do nearly all the work.
-        if len(seen) > _MOST_OBJECTS:
-            return None
-        # A function's globals lead to the whole program.
-        functions = [each for each in level if type(each) is FunctionType]
-        held = gc.get_referents(*(each for each in level if type(each) is not FunctionType))
-        held += (part for function in functions for part in (function.__closure__, function.__defaults__))
-        tracked = list(filter(gc.is_tracked, held))
-        ids = list(map(id, tracked))
-        count += ids.count(id(root))
-        by_id = dict(zip(ids, tracked, strict=True))
-        fresh = by_id.keys() - seen
-        seen |= fresh
-        level = [each for each in map(by_id.__getitem__, fresh) if not issubclass(type(each), _ENDS)]
-    return count
+    restore = gc.enable if gc.isenabled() else gc.isenabled  # The action may switch it on, as DeepSpeed's end does.
+    try:
+        try:
+            gc.disable()
+            return action()
+        finally:
+            restore()
+    finally:
+        restore()

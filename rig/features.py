@@ -3,6 +3,7 @@
 import importlib.util
 
 import pytest
+import torch
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 
@@ -20,3 +21,8 @@ def need_module(name):
         found = None
     if found is None:
         pytest.skip(f"this release of DeepSpeed lacks {name}")
+
+
+def need_to_unpickle():
+    if torch.__version__ < "2.6":
+        pytest.skip("this release of PyTorch cannot read a pickle safely")

@@ -1,5 +1,6 @@
 """What a teardown leaves on a GPU and its host."""
 
+import ctypes
 import time
 from typing import NamedTuple
 
@@ -53,3 +54,20 @@ def after(setup, tear_down):
         peak=torch.cuda.max_memory_allocated() - level,
         seconds=seconds,
     )
+
+
+_kept = []  # PyTorch calls a pool's allocator until the process ends.
+
+
+def add_unmapped_pool(nbytes):
+    """A tensor that PyTorch counts, at addresses with no memory behind them. That is how a sleeping vLLM looks."""
+    from cuda.bindings import driver
+
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
+    def reserve(size, device, stream):
+        return int(driver.cuMemAddressReserve(size, 0, 0, 0)[1])
+
+    keep = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)(lambda *_: None)
+    allocator = torch._C._cuda_customAllocator(*(ctypes.cast(each, ctypes.c_void_p).value for each in (reserve, keep)))
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool(allocator)):
+        _kept.append((reserve, keep, allocator, pool, torch.empty(nbytes, dtype=torch.uint8, device="cuda")))

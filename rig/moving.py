@@ -14,6 +14,29 @@ from deepspeed_clean.weights import buckets
 from . import measure, training
 
 
+class Scaled(nn.Module):
+    """Only its extra state leads to its scale."""
+
+    class Box:
+        __slots__ = ("value",)
+
+    def __init__(self):
+        super().__init__()
+        self.box = self.Box()
+        self.scale = 1.0
+
+    scale = property(lambda self: self.box.value, lambda self, value: setattr(self.box, "value", value))
+
+    def forward(self, x):
+        return x * self.scale
+
+    def get_extra_state(self):
+        return self.scale
+
+    def set_extra_state(self, state):
+        self.scale = state
+
+
 def in_small_pieces(bucket=12_000, file=20_000):
     """So that a small model takes many buckets and files, and some tensors are larger than either."""
     buckets.BYTES = buckets._LARGEST_MESSAGE_ON_DEVICE = bucket

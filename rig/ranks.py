@@ -146,10 +146,10 @@ def join(rank, world, folder, backend=BACKEND, store=None):
 
     # This optional all-reduce takes a minute to compile, and leaves a large file in /dev/shm for each rank.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
-    deepspeed.init_distributed(backend if backend in ("gloo", "nccl") else BACKEND)
-    torch.set_printoptions(threshold=8, edgeitems=1)  # ZeRO-3 formats whole parameters for messages that it drops.
     if os.environ.get("GC_FREEZE") != "0":
         gc.freeze()  # Collections, of which DeepSpeed runs many, then skip the imported modules.
+    deepspeed.init_distributed(backend if backend in ("gloo", "nccl") else BACKEND)
+    torch.set_printoptions(threshold=8, edgeitems=1)  # ZeRO-3 formats whole parameters for messages that it drops.
 
 
 def share_the_gpu(rank):

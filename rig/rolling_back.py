@@ -60,7 +60,7 @@ def assert_rolls_back(start, before, after=5, **options):
     for detour in (0, 1):
         assert course(run, after) == expected
         run.train(detour)
-        point.restore()
+        point.restore(all_generators=True)
         run.steps = before
     assert course(run, after) == expected
     return run, point

@@ -64,6 +64,10 @@ def test_a_snippet_runs_and_does_its_job(ranks, tmp_path, snippet):
         variables["train"] = lambda model, _: variables.update(engine=Setup(2).trained(model).engine)
         variables["steps_taken"] = taken = []
         variables["edit"] = lambda engine: (replace(run).train(), taken.append(engine.global_steps))
+    if ".watch(" in snippet:  # Any short run is "steady". A leak shows whether the snippet watches the loop.
+        variables |= {"run": run, "leaked": []}
+        loop = "for _ in range(60): run.train(1), leaked.append(run.loss.new_zeros(2**18))"
+        snippet = snippet.replace("...  # The training loop, unchanged.", loop)
     exec(snippet, variables)
     is_done = "destroyed" in repr(variables["engine"]) or any(tmp_path.glob("*/model.safetensors"))
     if "point" in variables:
@@ -72,7 +76,7 @@ def test_a_snippet_runs_and_does_its_job(ranks, tmp_path, snippet):
     if ".sleep(" in snippet or ".asleep(" in snippet:
         assert variables["steps_taken"] == [run.steps + 2]
         return
-    assert is_done or variables["watch"].report().verdict == "steady"
+    assert is_done or variables["watch"].report().verdict == "live-tensors"
 
 
 def test_the_benchmarks_tables_are_the_saved_results():

@@ -22,6 +22,6 @@ from .engine import (
     weak_hooks,
 )
 from .global_state import group_caches, parallel, process
-from .model import modules, parameters, quantized, slices
+from .model import fp8, modules, parameters, quantized, slices
 from .pytorch import autograd, cuda_allocator, distributed, references, storages
 from .zero3 import backward, blocks, coordinator, module_stack, nvme, partitions

@@ -1,5 +1,7 @@
 """`memory_report()`: an engine's bytes, by role and by place."""
 
+import contextlib
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -9,9 +11,11 @@ from .._compat import anatomy
 from ..engines import registry
 from ..errors import DestroyedError, OptionError
 from ..memory import readings
-from ..ranks import DEFAULT_TIMEOUT, RankAgreement, hosts, seconds_in
+from ..ranks import DEFAULT_TIMEOUT, RankAgreement, calls, hosts, seconds_in
 from ..reports import PLACES, ROLES, MemoryReport, Readings
 from . import owners
+
+_MERGING = "memory_report(merge_ranks=True)"
 
 
 def memory_report(
@@ -24,13 +28,16 @@ def memory_report(
         merge_ranks: Sum over all ranks, and list each rank's total.
         timeout: How many seconds to wait for the other ranks.
     """
-    seconds = seconds_in(timeout)
+    with calls.collective(_MERGING) if merge_ranks else contextlib.nullcontext():
+        return _report(engine, range(hosts.world_size()) if merge_ranks else (), seconds_in(timeout))
+
+
+def _report(engine: nn.Module | None, ranks: Iterable[int], timeout: float) -> MemoryReport:
     models, chosen = _subjects(engine)
     places = {role: dict.fromkeys(PLACES, 0) for role in ROLES}
     for entry in owners.inventory_of(models, chosen).entries.values():
         places[entry.role][entry.place] += entry.nbytes
-    ranks = range(hosts.world_size()) if merge_ranks else ()
-    agreement = RankAgreement(ranks, seconds, "memory_report(merge_ranks=True)")
+    agreement = RankAgreement(ranks, timeout, _MERGING)
     return MemoryReport(**agreement.agree("memory_report", [places, dict(readings.take()), len(chosen)], _sum))
 
 

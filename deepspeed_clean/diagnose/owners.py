@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._compat import anatomy, nvme, partitions, pytorch, quantized, roles
+from .._compat import anatomy, fp8, nvme, partitions, pytorch, quantized, roles
 from ..memory import parked
 from ..memory.inventory import Inventory, has_storage
 from ..reports import Role
@@ -88,7 +88,7 @@ def inventory_of(modules: Iterable[nn.Module], alive: Sequence[Any]) -> Inventor
 def _fill(inventory: Inventory, names: Named, alive: Sequence[Any]) -> None:
     for engine in alive:
         names.update((param, "outside the model") for param in anatomy.parameters_of(engine) if param not in names)
-    weights = {partitions.stored(t): name for t, name in names.items()}
+    weights = {fp8.memory_of(partitions.stored(t)): name for t, name in names.items()}
     for name, tensor in _by_storage(weights):
         inventory.add(name, tensor, "weights")
     for name, tensor in _by_storage(dict(_gathered(names))):

@@ -42,20 +42,23 @@ class Search:
     def run(self, limit: int, argument: Any = None) -> dict[Any, list[Holder]]:
         """Look from the program's variables, then from what only C++ holds, then from garbage."""
         self._limit = limit
-        with heap.collector_paused():  # A collection would free the garbage that is to be reported.
-            try:
-                everything = gc.get_objects()
-                self._explore("python", _program_variables())
-                if self._is_open():
-                    self._pass_over_own_variables(argument)
-                    visited = map(self._walk.origins.__contains__, map(id, everything))
-                    everything[:] = compress(everything, map(not_, visited))
-                    if not self._walk.is_exhausted(len(everything)):
-                        self._explore_unreached(everything, argument)
-                    self._add_unexplained()
-            finally:
-                self._walk.forget()
-                self._storages = {}
+        # A collection would free the garbage that is to be reported.
+        return heap.without_collections(lambda: self._run(argument))
+
+    def _run(self, argument: Any) -> dict[Any, list[Holder]]:
+        try:
+            everything = gc.get_objects()
+            self._explore("python", _program_variables())
+            if self._is_open():
+                self._pass_over_own_variables(argument)
+                visited = map(self._walk.origins.__contains__, map(id, everything))
+                everything[:] = compress(everything, map(not_, visited))
+                if not self._walk.is_exhausted(len(everything)):
+                    self._explore_unreached(everything, argument)
+                self._add_unexplained()
+        finally:
+            self._walk.forget()
+            self._storages = {}
         return self._holders
 
     def _explore_unreached(self, rest: list[Any], argument: Any) -> None:

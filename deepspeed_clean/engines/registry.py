@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from .. import heap
-from .._compat import anatomy, pytorch
+from .._compat import anatomy, group_caches, pytorch
 from . import tombstone
 
-ENGINES = heap.Registry(*anatomy.ENGINE_CLASSES)
+ENGINES = heap.Registry(*anatomy.ENGINE_CLASSES, older=group_caches.backend)
 
 _FORCED = "_deepspeed_clean_state"
 _COPY = "_deepspeed_clean_copy"
@@ -62,9 +62,9 @@ def with_models(among: Iterable[Any] | None = None) -> dict[Any, nn.Module]:
 
 
 def model_of(engine: Any) -> nn.Module | None:
-    """An engine's model, also after teardown, if it still exists."""
+    """An engine's model, also after teardown."""
     record = tombstone.record_of(engine)
-    return record.living_model() if record else anatomy.model_of(engine)
+    return record.model if record else anatomy.model_of(engine)
 
 
 def modules_in(model: nn.Module) -> list[nn.Module]:

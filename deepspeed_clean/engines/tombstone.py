@@ -4,15 +4,12 @@ Users, trainers and even a loss tensor keep references to these objects, so unli
 """
 
 import functools
-import sys
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch import nn
 
-from .. import heap
 from ..errors import DestroyedError
 from ..reports import TeardownReport
 
@@ -23,23 +20,12 @@ RECORD = "_deepspeed_clean_record"
 class TeardownRecord:
     """All that an engine keeps from the moment when its teardown starts to change it."""
 
-    model: "nn.Module | weakref.ref[nn.Module]"
+    model: nn.Module  # The engine may be all that its user has kept.
     unfinished: Any  # What another call needs to finish the teardown; None once it is done.
     config: Any  # As it was given to `deepspeed.initialize`, for a framework that starts the engine again.
     trained: bool  # Whether it had an optimizer.
     tear_down: Callable[..., TeardownReport]  # Makes that call.
     report: TeardownReport | None = None
-
-    def living_model(self) -> nn.Module | None:
-        return self.model() if isinstance(self.model, weakref.ref) else self.model
-
-    def let_go_of_model(self, in_arguments: int = 0) -> None:
-        """Stop keeping the model alive, unless nothing else does: its weights would be dropped unasked."""
-        # Two references are this attribute and the argument.
-        if isinstance(self.model, nn.Module) and (others := sys.getrefcount(self.model) - 2 - in_arguments) > 0:
-            own = heap.cyclic_references(self.model)
-            if own is not None and others > own:
-                self.model = weakref.ref(self.model)
 
 
 def record_of(engine: Any) -> TeardownRecord | None:
@@ -53,16 +39,6 @@ def _refuse(tombstone: Any, use: str) -> NoReturn:
     )
 
 
-def _model_of(engine: Any) -> nn.Module:
-    if (model := vars(engine)[RECORD].living_model()) is None:
-        raise DestroyedError(
-            "This engine was destroyed by a full teardown, and its model, with the trained weights, is gone: the "
-            "last reference to the model has since been dropped. A destroyed engine does not keep the model alive. "
-            "Keep the model itself, for example by returning it from the function that tears the engine down."
-        )
-    return model  # type: ignore[no-any-return]
-
-
 class _Tombstone:
     """The methods of a destroyed object. They go into a subclass of its class, so that `isinstance` still holds."""
 
@@ -73,8 +49,8 @@ class _Tombstone:
         return {} if name == "_modules" else _Tombstone.__getattr__(self, name)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "module" and record_of(self) is not None:  # Python asks here after any AttributeError.
-            return _model_of(self)
+        if name == "module" and (record := record_of(self)):  # Python asks here after any AttributeError.
+            return record.model
         _refuse(self, repr(name))
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:

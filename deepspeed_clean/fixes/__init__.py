@@ -42,7 +42,7 @@ _NESTED = (
 _OF_OTHER_LIBRARIES = (repacked_weights, trainer_reuse)
 _FIXES = (*_NESTED, converted_experts, empty_saves, full_destroy, gathered_blocks, swap_folder, *_OF_OTHER_LIBRARIES)
 
-TESTED = ("0.14.5", "0.15.4", "0.16.9", "0.17.6", "0.18.9", "0.19.9", "0.20.3")  # Nothing else depends on versions.
+TESTED = ("0.14.5", "0.15.4", "0.16.9", "0.17.6", "0.18.9", "0.19.9", "0.20.4")  # Nothing else depends on versions.
 
 _undo: ExitStack | None = None
 _wanted_by: set[object] = set()  # The user, and each open `patched` block.

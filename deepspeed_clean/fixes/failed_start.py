@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig
+from torch import nn
 
-from .._compat import HOST, half_built, partitions, process
+from .._compat import HOST, fp8, half_built, partitions, process, pytorch
 from ..engines import CONSTRUCTION, Call, registry, wrap
 from ..teardown.after_error import release_after_error
 from ..teardown.options import Weights
@@ -27,6 +28,7 @@ def _read_config(original: Callable[..., None], /, *args: Any, **kwargs: Any) ->
 def _around_construction(call: Call) -> Iterator[None]:
     optimizer = call.kwargs.get("optimizer")
     weights, restore_optimizer = _way_back(call), _snapshot(optimizer)
+    stepped = _stepped_by(optimizer, call.model)
     try:
         yield
     except BaseException as error:
@@ -35,8 +37,26 @@ def _around_construction(call: Call) -> Iterator[None]:
         if restore_optimizer is not None:
             half_built.disown(call.engine, optimizer)
             restore_optimizer()
+        converted = {
+            name: stepped[name] for name, p in call.model.named_parameters() if name in stepped and fp8.is_wrapper(p)
+        }
         release_after_error(call.engine, weights)
+        _put_back(call.model, converted)
         raise
+
+
+def _stepped_by(optimizer: Any, model: nn.Module) -> dict[str, nn.Parameter]:
+    params = {param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]}
+    return {name: param for name, param in model.named_parameters() if param in params}
+
+
+def _put_back(model: nn.Module, originals: dict[str, nn.Parameter]) -> None:
+    """FP8 training replaces parameters, and the user's optimizer has the original ones."""
+    replacements: dict[torch.Tensor, torch.Tensor] = {model.get_parameter(name): p for name, p in originals.items()}
+    for current, original in replacements.items():
+        original.data = current.data
+    if replacements:
+        pytorch.replace_tensors(model.modules(), replacements)
 
 
 def _way_back(call: Call) -> Weights:

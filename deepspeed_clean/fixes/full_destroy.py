@@ -10,6 +10,7 @@ from .._compat import anatomy, module_stack, sharing
 from ..engines import wrap
 from ..errors import OptionError
 from ..integrations import accelerate
+from ..ranks import calls
 from ..reports import TeardownReport
 from ..teardown import graphs
 from ..teardown.runner import tear_down
@@ -35,19 +36,24 @@ def _backward(original: Callable[..., Any], engine: Any, /, loss: Any, *args: An
 def _destroy(
     original: Callable[[Any], None], engine: Any, /, full: bool = False, **options: Any
 ) -> TeardownReport | None:
-    if unknown := sorted(options.keys() - set(_OPTIONS)):
-        raise OptionError(f"destroy() has no option {unknown[0]!r}. Its options are full, {', '.join(_OPTIONS)}.")
-    if not isinstance(full, bool):
-        raise OptionError(f"full must be True or False, not {full!r}.")
-    if full:
+    if full is not False or options:
+        with calls.collective("release()", is_preparation=True):
+            _check_options(full, options)
         return _destroy_fully(engine, options)
-    if options:
-        raise OptionError(f"{', '.join(options)} can be passed only together with full=True.")
     with sharing.keeping_foreign_mappings(engine):
         original(engine)
     module_stack.remove_root(anatomy.offload_of(engine))
     anatomy.mark_destroyed(engine)
     return None
+
+
+def _check_options(full: object, options: dict[str, Any]) -> None:
+    if unknown := sorted(options.keys() - set(_OPTIONS)):
+        raise OptionError(f"destroy() has no option {unknown[0]!r}. Its options are full, {', '.join(_OPTIONS)}.")
+    if not isinstance(full, bool):
+        raise OptionError(f"full must be True or False, not {full!r}.")
+    if not full:
+        raise OptionError(f"{', '.join(options)} can be passed only together with full=True.")
 
 
 def _destroy_fully(engine: Any, options: dict[str, Any]) -> TeardownReport:

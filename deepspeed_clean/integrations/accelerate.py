@@ -55,6 +55,12 @@ def _all() -> list[Any]:
     return ACCELERATOR.built_among(heap.instances(*ACCELERATOR.classes()))
 
 
+def counters_for(engine: Any) -> list[tuple[Any, tuple[str, ...]]]:
+    """Return the objects and attributes in which an Accelerator keeps its place in this engine's accumulation."""
+    owners = [each for each in _all() if engine in prepared_engines(each)] if was_prepared(engine) else []
+    return [root for each in owners for root in ((each, ("step",)), (each.gradient_state, ("sync_gradients",)))]
+
+
 def is_for_deepspeed(accelerator: Any) -> bool:
     return "deepspeed_engine_wrapped" in vars(accelerator)
 

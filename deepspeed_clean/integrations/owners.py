@@ -30,7 +30,7 @@ def finish_release(
 
     Returns notes for the report, and advice that deserves a warning too.
     """
-    ended = {*map(id, models), *(id(record.living_model()) for record in records)} - {id(None)}
+    ended = {*map(id, models), *(id(record.model) for record in records)} - {id(None)}
     notes = [note for owner in given for note in owner.framework.notes(owner.instance)]
     plugins = [plugin for owner in given for plugin in _forget(owner)]
     others, unfinished = _holding(lambda engine: id(registry.model_of(engine)) in ended)

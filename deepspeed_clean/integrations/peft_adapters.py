@@ -1,24 +1,26 @@
 """PEFT's format for a saved adapter: its names and its configuration."""
 
 import copy
+import re
 import sys
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from .._compat import pytorch
 from ..errors import OptionError
-from ..weights import guards, listing
+from ..weights import extra_state, guards, listing
 from ..weights.listing import Weight
 from .framework import imported
 
 _PREFIX = "base_model.model."
 
-# What a layer knows about its adapters, besides their weights.
-MODULE_STATE = ("merged_adapters", "_caches", "_disable_adapters", "_active_adapter", "active_adapter", "scaling")
+_loaded_beside: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
 def _is_peft_model(model: Any) -> bool:
@@ -30,10 +32,20 @@ def names_of(model: Any) -> list[str]:
     return list(model.peft_config) if _is_peft_model(model) or vars(model).get("_hf_peft_config_loaded") else []
 
 
-def active(model: Any) -> str | None:
+def active(model: Any) -> list[str]:
     if not names_of(model):
-        return None
-    return str(model.active_adapters[0] if _is_peft_model(model) else model.active_adapters()[0])
+        return []
+    return list(model.active_adapters if _is_peft_model(model) else model.active_adapters())
+
+
+def was_loaded_from(model: Any, folder: Path) -> bool:
+    """Return whether the model that has the adapters came from this folder."""
+    origin = vars(_base_of(model)).get("name_or_path", "") if names_of(model) else ""
+    return bool(origin) and Path(origin).resolve() == folder.resolve()
+
+
+def _base_of(model: Any) -> Any:
+    return model.get_base_model() if _is_peft_model(model) else model
 
 
 def merged(model: torch.nn.Module) -> list[list[str]]:
@@ -55,7 +67,7 @@ def saved_weights(
     )
     if config.is_prompt_learning:
         raise refusal
-    stand_ins = {weight: torch.empty(weight.shape, device="meta") for weight in weights}
+    stand_ins = {weight: weight.on_meta() for weight in weights}
     state = {name: stand_ins[weight] for weight in weights for name in weight.names}
     with guards.listing_names(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That it includes the embeddings.
@@ -70,9 +82,50 @@ def saved_weights(
     ]
 
 
+def files_of(model: Any, weights: Sequence[Weight], stepped: Container[torch.Tensor]) -> dict[str, list[Weight]]:
+    """Return what goes into each adapter's file: PEFT's choice, and what was trained beside the adapters.
+
+    PEFT loads any weight that the file has under the model's own name.
+    """
+    files = {adapter: saved_weights(model, adapter, weights, "auto") for adapter in names_of(model)}
+    own = {id(w.tensor) for adapter in files for w in saved_weights(model, adapter, weights, embeddings=False)}
+    changing, loaded = _changing_buffers(model), _loaded_beside.get(model, ())
+    trained = [
+        replace(weight, names=(("" if _is_peft_model(model) else _PREFIX) + weight.name,))
+        for weight in weights
+        if id(weight.tensor) not in own and (weight.name in loaded or _is_trained(weight, stepped, changing))
+    ]
+    in_merged = {p for module in model.modules() if vars(module).get("merged_adapters") for p in module.parameters()}
+    if spoiled := next((weight.name for weight in trained if weight.tensor in in_merged), None):
+        raise OptionError(f"{spoiled!r} has been trained, and has an adapter merged in. Call unmerge_adapter() first.")
+    for saved in files.values():
+        chosen = {id(weight.tensor) for weight in saved}
+        saved += (weight for weight in trained if id(weight.tensor) not in chosen)
+    return files
+
+
+def _is_trained(weight: Weight, stepped: Container[torch.Tensor], changing: Container[torch.Tensor]) -> bool:
+    if weight.name.endswith(extra_state.KEY):
+        return True
+    if weight.tensor is None or weight.is_packed:
+        return False
+    return weight.tensor.requires_grad or weight.tensor in stepped or weight.tensor in changing
+
+
+def _changing_buffers(model: torch.nn.Module) -> set[torch.Tensor]:
+    """Return those that training may update, such as BatchNorm's. Those of transformers and PEFT are constants."""
+    modules = (each for each in model.modules() if not type(each).__module__.startswith(("transformers", "peft.")))
+    return set(pytorch.buffers_of(modules))
+
+
+def note_loaded_beside(model: torch.nn.Module, names: Iterable[str]) -> None:
+    """Have later saves keep these weights that came with an adapter, although they may be frozen now."""
+    _loaded_beside.setdefault(model, set()).update(names)
+
+
 def base_name(name: str) -> str:
     """What a PEFT model's base weight is called without the adapters."""
-    return name.removeprefix(_PREFIX).replace(".base_layer.", ".").replace(".original_module.", ".")
+    return re.sub(r"\.(base_layer|original_module)(?=\.)", "", name.removeprefix(_PREFIX))
 
 
 def unprefixed(model: Any, name: str) -> str:
@@ -80,10 +133,7 @@ def unprefixed(model: Any, name: str) -> str:
 
 
 def save_config(model: Any, adapter: str, folder: Path) -> None:
-    config, base = (
-        copy.deepcopy(model.peft_config[adapter]),
-        model.get_base_model() if _is_peft_model(model) else model,
-    )
+    config, base = copy.deepcopy(model.peft_config[adapter]), _base_of(model)
     config.inference_mode = True
     config.base_model_name_or_path = config.base_model_name_or_path or vars(base).get("name_or_path") or None
     kind = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}

@@ -15,7 +15,7 @@ from torch import nn
 
 from .._compat import quantized
 from ..errors import OptionError
-from ..weights import listing
+from ..weights import extra_state, listing
 from ..weights.listing import Weight
 from ..weights.stream import Unit
 from .framework import imported
@@ -68,7 +68,7 @@ def units(model: nn.Module, weights: Sequence[Weight]) -> list[Unit]:
             found[prefix] = _merging(module, prefix, by_tensor, dtype)
             continue
         for name, weight in by_holder[path]:
-            if weight.is_packed:
+            if weight.is_packed and name != extra_state.KEY:
                 raise _refusal(f"a model with {type(module).__name__} layers")
             names = found[weight].outputs[0].names if weight in found else ()
             found[weight] = Unit([weight], [replace(weight, names=(*names, prefix + name))])

@@ -112,9 +112,9 @@ def forget(trainer: Any) -> None:
         overrides.put(trainer, "train", _train)
     for slot in _slots(trainer, anatomy.is_engine):
         if record := record_of(slot.value):
-            slot.put(model := record.living_model())
-            if model is not None and record.config is not None and (_is_listed(slot) or not record.trained):
-                _helpers(trainer).setdefault(model, _Helper(record.config, [])).paths.append(slot.path)
+            slot.put(record.model)
+            if record.config is not None and (_is_listed(slot) or not record.trained):
+                _helpers(trainer).setdefault(record.model, _Helper(record.config, [])).paths.append(slot.path)
 
 
 def resume(trainer: Any) -> None:

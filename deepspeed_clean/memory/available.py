@@ -1,9 +1,11 @@
 """How much more memory this process can take."""
 
 import contextlib
+import os
 import re
 import resource
 import sys
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -61,6 +63,8 @@ def cgroup_rooms(process: Path, system: Path) -> Iterator[tuple[str, int]]:
             limits = [int(text) for name in limit_names if (text := _read(group / name).strip()).isdigit()]
             if limits and (usage := _read(group / usage_name)):
                 stats = dict(entry.split() for entry in _read(group / "memory.stat").splitlines())
+                # In version 1 a container does not see the ancestor that sets its limit.
+                limits.append(int(stats.get("hierarchical_memory_limit", sys.maxsize)))
                 cache = sum(int(stats.get(name, 0)) for name in cache_names)
                 # Each container sees its own cgroup as the root, so the path would not tell two apart.
                 yield f"host memory in cgroup {group.stat().st_ino}", max(min(limits) - int(usage) + cache, 0)
@@ -99,10 +103,43 @@ def for_this_rank() -> int:
     return min(min(host_limits().values()) // hosts.ranks_here(), in_address_space())
 
 
+class Need:
+    """Host memory that this rank will take when it wakes, which the machine's other ranks can see.
+
+    It is an empty file with the number in its name, so it ends with this object, or with the process.
+    """
+
+    def __init__(self, nbytes: int) -> None:
+        self.withdraw = weakref.finalize(self, os.close, os.memfd_create(f"deepspeed_clean-needs-{nbytes}"))
+
+
+def _needs_of(process: int) -> int:
+    total = 0
+    with contextlib.suppress(OSError):  # It has ended, or is hidden.
+        for descriptor in (_PROC / f"{process}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                total += sum(map(int, re.findall(r"deepspeed_clean-needs-(\d+)", os.readlink(descriptor))))
+    return total
+
+
+def for_waking(nbytes: int) -> int:
+    """Return the host bytes that are left if each rank that still sleeps on this machine wakes as much as this one."""
+    rooms = host_limits()
+    for process in hosts.other_ranks():
+        if needed := min(_needs_of(process), nbytes):
+            for limit in rooms.keys() & host_limits(process).keys():
+                rooms[limit] -= needed
+    return max(min(rooms.values()), 0)
+
+
 def on_device(device: torch.device) -> int:
     """Device bytes that this process can still allocate. Only CUDA says; elsewhere the allocation itself decides."""
     if device.type != "cuda":
         return sys.maxsize
     free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * cuda_allocator.memory_fraction(device))
-    return max(min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device), 0)
+    allocated = torch.cuda.memory_allocated(device)
+    room = free + torch.cuda.memory_reserved(device) - allocated
+    # Only then is `allocated` a limit. It can exceed the device: PyTorch counts a pool that vLLM has unmapped.
+    if (fraction := cuda_allocator.memory_fraction(device)) < 1:
+        room = min(room, int(total * fraction) - allocated)
+    return max(room, 0)

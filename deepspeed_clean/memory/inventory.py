@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .._compat import accelerator, closures, pytorch, roles
+from .._compat import accelerator, closures, fp8, pytorch, roles
 from ..reports import Place, Role
 from . import parked
 
@@ -50,6 +50,7 @@ class Inventory:
         self._seen: set[int] = set()
 
     def add(self, name: str, tensor: torch.Tensor, role: Role = "other") -> None:
+        tensor = fp8.memory_of(tensor)
         if has_storage(tensor) and (key := pytorch.storage_id(tensor)) not in self.entries:
             storage = tensor.untyped_storage()
             if (slot := parked.slot_of(storage)) is not None and slot.is_on_disk:

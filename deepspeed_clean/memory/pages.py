@@ -70,3 +70,17 @@ class Workers(ThreadPoolExecutor):
 def _run_on(cores: set[int]) -> None:
     with contextlib.suppress(OSError):  # A sandbox may forbid it.
         os.sched_setaffinity(0, cores)
+
+
+def is_read_only(storage: torch.UntypedStorage) -> bool:
+    """Return whether a write would end the process, as in a table from `np.load(mmap_mode="r")`."""
+    if storage.device.type != "cpu" or storage.resizable() or not storage.nbytes():
+        return False
+    if torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).is_pinned():
+        return False
+    with open("/proc/self/maps") as mappings:
+        for line in mappings:
+            span, permissions, _ = line.split(maxsplit=2)
+            if storage.data_ptr() < int(span.partition("-")[2], 16):
+                return "w" not in permissions
+    return False

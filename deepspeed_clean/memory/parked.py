@@ -7,7 +7,7 @@ each access raises.
 
 import functools
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -43,6 +43,7 @@ class Slot:
         """The values lie in the buffer, or without one in a file."""
         self.home, self.values, self.buffer, self.is_on_disk = home, values, buffer, buffer is None
         self._storage = storages.WeakRef(storage)  # Meanwhile no other storage gets its key.
+        self.need: available.Need | None = None  # Shared by the slots that return to the host together.
         self._visible = values if self.is_readable else _placeholder()
 
     @property
@@ -120,12 +121,12 @@ class Change:
     def also(self, action: Action) -> None:
         self._actions.append(action)
 
-    def _swap(self, storage: Storage, other: Storage) -> None:
+    def swap(self, storage: Storage, other: Storage) -> None:
         self._held += storage, other
         self.also(storages.swapping(storage, other, None if storages.CAN_SWAP else native.storage_swapper()))
 
     def park(self, storage: Storage, slot: Slot) -> None:
-        self._swap(storage, slot.as_storage())
+        self.swap(storage, slot.as_storage())
         self.also(partial(_slots.__setitem__, storages.key_of(storage), weakref.ref(slot)))
         if not slot.is_readable:
             self.also(storages.forbidding_access(storage, _ON_DISK))
@@ -142,7 +143,7 @@ class Change:
         for storage in moving:
             if (slot := slot_of(storage)) is not None:
                 yield (fresh := _allocate(slot.home, storage.nbytes())), slot.values
-                self._swap(storage, fresh.untyped_storage())
+                self.swap(storage, fresh.untyped_storage())
                 self.also(partial(_slots.pop, storages.key_of(storage)))
 
     def commit(self) -> None:
@@ -171,12 +172,21 @@ def _stream(handle: int, device: torch.device) -> torch.cuda.Stream:
 
 
 def check_room_at_home(moving: Iterable[Storage]) -> None:
-    needed: dict[torch.device, int] = {}
-    for slot in filter(None, map(slot_of, moving)):
-        needed[slot.home.device] = needed.get(slot.home.device, 0) + len(slot.values)
+    found, needed = list(filter(None, map(slot_of, moving))), Counter[torch.device]()
+    for slot in found:
+        needed[slot.home.device] += len(slot.values)
     for device, nbytes in needed.items():
-        if nbytes > (room := min(available.host_limits().values()) if device == HOST else available.on_device(device)):
+        if nbytes > (room := available.for_waking(nbytes) if device == HOST else available.on_device(device)):
             raise DoesNotFitError(f"Waking needs {format_bytes(nbytes)} on {device}; {format_bytes(room)} is free.")
+    for need in filter(None, (slot.need for slot in found)):
+        need.withdraw()  # From now on the other ranks see the memory being taken, and would count it twice.
+
+
+def give_own_copy(storage: Storage) -> None:
+    """Make a storage that is a slice of another independent of that one."""
+    with Change() as change:
+        change.swap(storage, storage.clone())
+        change.commit()
 
 
 def bring_home(moving: Iterable[Storage]) -> None:

@@ -3,11 +3,11 @@
 import os
 import time
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -26,6 +26,7 @@ from ..teardown import target
 from . import subject
 from .subject import Subject
 
+T = TypeVar("T")
 Roles = Collection[Role] | Role
 Folder = str | os.PathLike[str] | None
 
@@ -45,9 +46,9 @@ def sleep(
         raise OptionError(f"folder must be None or a path, not {folder!r}.")
     roles, timeout = frozenset(ROLES) - _roles("keep", keep), seconds_in(timeout)
     started, before, subjects = time.perf_counter(), readings.take(), _subjects(thing)
-    with _moving(subjects, timeout):
-        sleepers = [Sleeper(each.model, each.engines, roles) for each in subjects]
-        moved, kept, notes = sleeping.sleep(sleepers, None if folder is None else Path(folder).expanduser(), timeout)
+    sleepers = [Sleeper(each.model, each.engines, roles) for each in subjects]
+    path = None if folder is None else Path(folder).expanduser()
+    moved, kept, notes = _move(subjects, timeout, lambda: sleeping.sleep(sleepers, path, timeout))
     if folder is not None:
         caches.empty_pinned_cache(timeout)
         caches.trim_heap()
@@ -76,8 +77,8 @@ def wake(
     """
     subject.check_flags(free_buffers=free_buffers)
     roles, timeout, subjects = _roles("only", ROLES if only is None else only), seconds_in(timeout), _subjects(thing)
-    with _moving(subjects, timeout):
-        sleeping.wake([Sleeper(each.model, each.engines, roles) for each in subjects], free_buffers=free_buffers)
+    sleepers = [Sleeper(each.model, each.engines, roles) for each in subjects]
+    _move(subjects, timeout, lambda: sleeping.wake(sleepers, free_buffers=free_buffers))
 
 
 @contextmanager
@@ -92,9 +93,8 @@ def asleep(
         yield report
     finally:
         subjects = [Subject(each.model, _running(each.engines)) for each in subjects]
-        with _moving(subjects, seconds_in(timeout)):
-            sleepers = [Sleeper(each.model, each.engines, roles) for each, roles in zip(subjects, awake, strict=True)]
-            sleeping.wake(sleepers, free_buffers=False)
+        sleepers = [Sleeper(each.model, each.engines, roles) for each, roles in zip(subjects, awake, strict=True)]
+        _move(subjects, seconds_in(timeout), lambda: sleeping.wake(sleepers, free_buffers=False))
 
 
 def _roles(name: str, given: Any) -> frozenset[Role]:
@@ -119,13 +119,12 @@ def _subjects(thing: Any) -> list[Subject]:
     return [subject.of(given) for each in managed for given in _running(each.engines) or [each.model]]
 
 
-@contextmanager
-def _moving(subjects: list[Subject], timeout: float) -> Iterator[None]:
+def _move(subjects: list[Subject], timeout: float, action: Callable[[], T]) -> T:
     with torch.cuda.device(next(filter(None, (target.device_of(each.model) for each in subjects)), -1)):
         for each in subjects:
             each.wait_for_updates(timeout)
-        with _refusals(), torch.inference_mode(False), heap.collector_paused(), readings.io_not_counted():
-            yield
+        with _refusals(), torch.inference_mode(False), readings.io_not_counted():
+            return heap.without_collections(action)
 
 
 @contextmanager

@@ -11,10 +11,10 @@ import torch
 from .._compat import anatomy, blocks, methods, partitions, pytorch, training_state
 from ..engines import State, registry
 from ..errors import DestroyedError, DoesNotFitError, OptionError, RankError
-from ..integrations import peft_adapters, pretrained
+from ..integrations import accelerate, peft_adapters
 from ..parking import sleeper
 from ..parking.state import SavedState
-from ..ranks import DEFAULT_TIMEOUT, RankAgreement, hosts, seconds_in
+from ..ranks import DEFAULT_TIMEOUT, RankAgreement, calls, hosts, seconds_in
 from ..ranks.streams import Synchronization
 from ..reports import format_bytes
 from . import subject
@@ -44,9 +44,18 @@ class Snapshot:
         engine = self._engine()
         return engine if engine is not None and registry.state_of(engine) is State.RUNNING else None
 
-    def restore(self, *, timeout: float | timedelta = DEFAULT_TIMEOUT) -> None:
-        """Needs every rank. Puts the engine back as it was, in place. The snapshot stays as it is."""
-        timeout = seconds_in(timeout)
+    def restore(self, *, all_generators: bool = False, timeout: float | timedelta = DEFAULT_TIMEOUT) -> None:
+        """Needs every rank. Puts the engine back as it was, in place. The snapshot stays as it is.
+
+        Args:
+            all_generators: Rewind Python's and NumPy's global generators too, and not only PyTorch's.
+            timeout: How many seconds to wait for the other ranks at any one point.
+        """
+        with calls.collective("restore()"):
+            subject.check_flags(all_generators=all_generators)
+            self._restore(all_generators, seconds_in(timeout))
+
+    def _restore(self, all_generators: bool, timeout: float) -> None:
         if (engine := self._running()) is None:
             raise DestroyedError("This snapshot's engine has been destroyed, collected or replaced by a newer one.")
         with _among_ranks(engine, "restore()", timeout) as agreement:
@@ -57,7 +66,7 @@ class Snapshot:
                     raise OptionError(
                         "Merging or unmerging adapters has changed frozen weights, which were not saved."
                     )
-                write = vars(engine)[_STATES][self._key].writer(timeout)
+                write = vars(engine)[_STATES][self._key].writer(timeout, all_generators=all_generators)
             advice = "The engine is partly restored; call restore() again."
             if not agreement.commit("write the snapshot", self._call, write, advice):
                 raise RankError("The ranks are restoring different snapshots. Nothing was changed.")
@@ -85,19 +94,22 @@ def snapshot(
         trainable_only: Leave out frozen weights.
         timeout: How many seconds to wait for the other ranks at any one point.
     """
-    subject.check_flags(trainable_only=trainable_only)
-    if not isinstance(device, str) or device not in ("cpu", "device"):
-        raise OptionError(f"device must be 'cpu' or 'device', not {device!r}.")
-    timeout, found = seconds_in(timeout), subject.of(thing)
-    engine = _engine_of(found)
+    with calls.collective("snapshot()"):
+        subject.check_flags(trainable_only=trainable_only)
+        if not isinstance(device, str) or device not in ("cpu", "device"):
+            raise OptionError(f"device must be 'cpu' or 'device', not {device!r}.")
+        timeout = seconds_in(timeout)
+        return _snapshot(_engine_of(subject.of(thing)), device == "cpu", trainable_only, timeout)
+
+
+def _snapshot(engine: Any, to_host: bool, trainable_only: bool, timeout: float) -> Snapshot:
     with _among_ranks(engine, "snapshot()", timeout) as agreement:
         subject.meet(agreement, f"snapshot({trainable_only=})", _layout_of(engine), ())
         with _refusals():
             _check(engine, "be copied")
             if training_state.has_unreduced_gradients(engine):
                 raise OptionError("This engine cannot be copied: its last backward pass did not finish.")
-            attributes = (*peft_adapters.MODULE_STATE, *pretrained.MODULE_STATE)
-            state = SavedState(engine, attributes, to_host=device == "cpu", trainable_only=trainable_only)
+            state = SavedState(engine, accelerate.counters_for(engine), to_host=to_host, trainable_only=trainable_only)
         agreement.agree("finish the snapshot")
     return Snapshot(engine, state, agreement.call, peft_adapters.merged(engine.module) if trainable_only else None)
 

@@ -14,8 +14,8 @@ from ..diagnose import owners
 from ..engines import registry
 from ..errors import DeepSpeedCleanError, OptionError, RankError
 from ..integrations import peft_merging
-from ..ranks import DEFAULT_TIMEOUT, RankAgreement, collectives, hosts, seconds_in
-from ..weights import masters, stream, zero3
+from ..ranks import DEFAULT_TIMEOUT, RankAgreement, calls, collectives, hosts, seconds_in
+from ..weights import extra_state, masters, readers, stream, zero3
 from ..weights.buckets import Channel
 from ..weights.stream import Stream, Unit
 from . import subject
@@ -64,6 +64,10 @@ class WeightStream:
         self.shapes = [weight.shape for weight in outputs]
         self.dtypes = [weight.dtype for weight in outputs]
 
+    def extra_states(self) -> dict[str, Any]:
+        """Return the entries of the `state_dict` that are not tensors, and so are not among the pairs."""
+        return extra_state.objects_in(self._model)
+
     def __len__(self) -> int:
         return len(self.names)
 
@@ -75,19 +79,20 @@ class WeightStream:
         return loop
 
     def _loop(self) -> Iterator[tuple[str, torch.Tensor]]:
-        engines = list(registry.unreleased(self._engines))
-        found = Subject(self._model, engines) if engines else subject.of(self._model)
-        planned = plan(found, units_of(found, self._options), self._options)
-        if [(w.name, w.shape, w.dtype) for w in planned.outputs] != list(
-            zip(self.names, self.shapes, self.dtypes, strict=True)
-        ):
-            raise OptionError(
-                "The model's weights are no longer those that were announced. Call iter_weights() again."
-            )
-        is_split = any(weight.split for weight in planned.inputs)
-        ranks = range(hosts.world_size()) if is_split else _ranks_in(planned)
-        agreement = RankAgreement(ranks, self._options.timeout, "iter_weights()", channel="stream/")
-        yield from pairs(found, planned, agreement, f"iter_weights({self._options})", self._device)
+        with calls.collective("iter_weights()"):
+            engines = list(registry.unreleased(self._engines))
+            found = Subject(self._model, engines) if engines else subject.of(self._model)
+            planned = plan(found, units_of(found, self._options), self._options)
+            announced = list(zip(self.names, self.shapes, self.dtypes, strict=True))
+            if [(weight.name, weight.shape, weight.dtype) for weight in planned.outputs] != announced:
+                raise OptionError(
+                    "The model's weights are no longer those that were announced. Call iter_weights() again."
+                )
+            is_split = any(weight.split for weight in planned.inputs)
+            ranks = range(hosts.world_size()) if is_split else _ranks_in(planned)
+            agreement = RankAgreement(ranks, self._options.timeout, "iter_weights()", channel="stream/")
+            started = pairs(found, planned, agreement, f"iter_weights({self._options})", self._device)
+        yield from started
 
 
 def iter_weights(
@@ -109,12 +114,13 @@ def iter_weights(
         merge_adapters: Give a PEFT model's base weights, under their own names, with the LoRA adapters merged.
         timeout: How many seconds to wait for the other ranks at any one point.
     """
-    options = Options(dtype, master, merge_adapters, seconds_in(timeout))
-    try:
-        device = accelerator.device() if device is None else torch.empty(0, device=device).device
-    except (AssertionError, RuntimeError, TypeError) as error:
-        raise OptionError(f"device={device!r} cannot be used: {error}") from error
-    return WeightStream(subject.of(thing), device, options)
+    with calls.collective("iter_weights()", is_preparation=True):
+        options = Options(dtype, master, merge_adapters, seconds_in(timeout))
+        try:
+            device = accelerator.device() if device is None else torch.empty(0, device=device).device
+        except (AssertionError, RuntimeError, TypeError) as error:
+            raise OptionError(f"device={device!r} cannot be used: {error}") from error
+        return WeightStream(subject.of(thing), device, options)
 
 
 def units_of(found: Subject, options: Options) -> list[Unit]:
@@ -144,7 +150,7 @@ def _ranks_in(planned: Stream) -> list[int]:
 def pairs(
     found: Subject, planned: Stream, agreement: RankAgreement, call: str, device: torch.device | None
 ) -> Generator[tuple[str, torch.Tensor], None, None]:
-    """Needs every rank of the agreement."""
+    """Needs every rank of the agreement. They meet at once, and gather as the result is iterated."""
 
     def progress() -> list[Any]:
         return [(registry.state_of(engine), methods.updates(engine)) for engine in found.engines]
@@ -152,14 +158,16 @@ def pairs(
     def check() -> None:
         if progress() != at_start:
             raise DeepSpeedCleanError("The engine took a step, or ended, in the middle of a loop over its weights.")
+        if reader.is_outdated:
+            raise DeepSpeedCleanError("The model was loaded or restored in the middle of a loop over its weights.")
 
-    at_start = progress()
+    at_start, reader = progress(), readers.Reader(weight.tensor for weight in planned.inputs)
     with agreement.attempt("start streaming the weights"):
         _ranks_in(planned)
         found.wait_for_updates(agreement.timeout)
         are_even = subject.meet(agreement, call, subject.layout_of(planned.inputs), planned.groups())
         _check_blocks(planned)
-    yield from planned.run(Channel(agreement, not are_even), device, check)
+    return planned.run(Channel(agreement, not are_even), device, check)
 
 
 def _check_blocks(planned: Stream) -> None:

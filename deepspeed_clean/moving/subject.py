@@ -56,13 +56,13 @@ def of(thing: Any) -> Subject:
             f"Pass one model, not a {type(thing).__name__}: a DeepSpeed engine, a torch.nn.Module, {accepted}."
         )
     model = listing.unwrapped(thing)
-    engines = [each for each in given if registry.state_of(each) is State.RUNNING] or _engines_on(model)
+    engines = [each for each in given if registry.state_of(each) is State.RUNNING] or engines_on(model)
     if State.RELEASING in map(registry.state_of, engines) or any(map(location.is_marked, model.parameters())):
         raise OptionError("This model's teardown has not finished. Call deepspeed_clean.release(model) first.")
     return Subject(model, engines)
 
 
-def _engines_on(model: nn.Module) -> list[Any]:
+def engines_on(model: nn.Module) -> list[Any]:
     params = set(model.parameters())
     engines = [each for each in registry.find() if not params.isdisjoint(registry.parameters_in(each))]
     current = [each for each in engines if registry.state_of(each) in (State.RUNNING, State.RELEASING)]

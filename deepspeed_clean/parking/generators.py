@@ -17,9 +17,11 @@ class Generators:
         self._device = accelerator.device()
         self._on_device = None if self._device == HOST else get_accelerator().get_rng_state(self._device.index)
 
-    def restore(self) -> None:
+    def restore_python_and_numpy(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
+
+    def restore_pytorch(self) -> None:
         torch.set_rng_state(self._host)
         if self._on_device is not None:
             get_accelerator().set_rng_state(self._on_device, self._device.index)

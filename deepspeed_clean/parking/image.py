@@ -9,19 +9,21 @@ import functools
 import operator
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._compat import partitions, pytorch, training_state
+from .._compat import fp8, partitions, pytorch, training_state
 from ..errors import OptionError
 from ..memory import copying
 from .storages import SavedStorage, View, check_room
 
 Root = tuple[Any, Collection[str] | None]  # An object, and the attributes that count. None: all.
+Follows = Callable[[Any], bool]  # Whether the attributes of an object that is met on the way are state.
 
+_ENGINE_STATE = training_state.holds_state
 _DICTIONARIES = frozenset({dict, OrderedDict, defaultdict, Counter})
 _SEQUENCES = frozenset({list, tuple, deque, set})
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size, torch.device})
@@ -112,6 +114,23 @@ class _Object(_Attributes, _Node):
         return self._thing
 
 
+class _Module(_Object):
+    """Here a function or another object is state too: it decides what the module computes. It is held, not copied."""
+
+    def __init__(self, thing: Any, skipped: Collection[str]) -> None:
+        super().__init__(thing, None)
+        self._skipped = skipped
+
+    def chosen(self, thing: Any) -> list[str]:
+        names = (name for name in super().chosen(thing) if name not in self._skipped)
+        return [name for name in names if not training_state.belongs_to_hooks(name, vars(thing)[name])]
+
+    def write(self, target: Any, writer: Writer) -> None:
+        for name in set(self.chosen(target)).difference(self.saved):
+            del vars(target)[name]
+        super().write(target, writer)
+
+
 class _Dictionary(_Node):
     """It is known again by its id and its place: holding it would keep alive the tensors that the engine drops."""
 
@@ -159,6 +178,8 @@ class _Tensor(_Attributes, _Node):
         self._labels = {name: value for name, value in vars(tensor).items() if _is_atom(value)}
         self.place: tuple[SavedStorage, View] | None = None  # None if its attributes have its values.
         self.grad: Any = None
+        # An optimizer's copy of an FP8 weight is wrapped too, and could not be made again.
+        self._held = tensor if fp8.is_wrapper(tensor) and not isinstance(tensor, torch.nn.Parameter) else None
 
     def target(self, current: Any, writer: Writer) -> Any:
         tensor = self._reference()
@@ -182,13 +203,25 @@ class _Tensor(_Attributes, _Node):
 
 
 class _Value(_Node):
-    """A sparse tensor or an array, saved by value."""
+    """A sparse tensor, saved by value."""
 
     def __init__(self, value: Any) -> None:
-        self._value = copy.deepcopy(value.detach() if isinstance(value, torch.Tensor) else value)
+        self._value = copy.deepcopy(value.detach())
 
     def target(self, current: Any, writer: Writer) -> Any:
         return copy.deepcopy(self._value)
+
+
+class _Array(_Node):
+    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+        self._reference, self._values = weakref.ref(array), array.copy()
+
+    def target(self, current: Any, writer: Writer) -> Any:
+        array = self._reference()
+        if array is None or array is not current or array.shape != self._values.shape or not array.flags.writeable:
+            return self._values.copy()
+        array[...] = self._values
+        return array
 
 
 class _Generator(_Node):
@@ -203,31 +236,43 @@ class Graph:
     """What can be reached from some objects and tensors now. It copies no tensor's values."""
 
     def __init__(
-        self, roots: Iterable[Root], tensors: Iterable[torch.Tensor], ignored: Iterable[torch.Tensor]
+        self,
+        roots: Iterable[Root],
+        modules: Mapping[torch.nn.Module, Collection[str]],
+        tensors: Iterable[torch.Tensor],
+        ignored: Iterable[torch.Tensor],
     ) -> None:
+        """`modules` has, for each, the attributes that do not count."""
         self._ignored = set(map(id, ignored))
         self.nodes: dict[int, tuple[_Node, Any]] = {}  # With the object, so that its id stays its own.
         self.storages: dict[int, tuple[SavedStorage, torch.UntypedStorage]] = {}
         self.roots = [*map(self._node, tensors), *(self._object(thing, names) for thing, names in roots)]
+        self.roots += [self._module(module, skipped) for module, skipped in modules.items()]
 
-    def _object(self, thing: Any, names: Collection[str] | None, is_deep: bool = False) -> _Object:
+    def _object(self, thing: Any, names: Collection[str] | None, follows: Follows = _ENGINE_STATE) -> _Object:
         node = _Object(thing, names)
         if names is None:
             self.nodes[id(thing)] = node, thing
-        self._attributes(node, thing, is_deep)
+        self._attributes(node, thing, follows)
         return node
 
-    def _attributes(self, node: _Attributes, thing: Any, is_deep: bool) -> None:
+    def _module(self, module: torch.nn.Module, skipped: Collection[str]) -> _Module:
+        node = _Module(module, skipped)
+        node.saved = {name: self._node(vars(module)[name], training_state.is_record) for name in node.chosen(module)}
+        return node
+
+    def _attributes(self, node: _Attributes, thing: Any, follows: Follows) -> None:
         for name in node.chosen(thing):
-            value = vars(thing)[name]
-            found = self._node(value, is_deep or name in training_state.DEEP, training_state.is_scratch(thing, name))
+            is_deep = name in training_state.DEEP and follows is not training_state.is_record
+            inner = training_state.has_attributes if is_deep else follows
+            found = self._node(vars(thing)[name], inner, training_state.is_scratch(thing, name))
             if isinstance(found, _Node) or _is_atom(found):
                 node.saved[name] = found
             else:
                 node.others.add(name)
 
-    def _node(self, value: Any, is_deep: bool = False, is_scratch: bool = False) -> Any:
-        """The value itself, if it cannot change or is no state. Where `is_deep`, objects of any class are state."""
+    def _node(self, value: Any, follows: Follows = _ENGINE_STATE, is_scratch: bool = False) -> Any:
+        """The value itself, if it cannot change or is no state."""
         kind = type(value)
         if kind in _ATOMS or id(value) in self._ignored:
             return value
@@ -238,22 +283,24 @@ class Graph:
             return value if value.is_meta else self._tensor(value, is_scratch)
         if kind in _DICTIONARIES:
             self.nodes[id(value)] = (node := _Dictionary(value)), value
-            node.items = [(self._node(key), self._node(each, is_deep, is_scratch)) for key, each in value.items()]
+            node.items = [(self._node(key), self._node(each, follows, is_scratch)) for key, each in value.items()]
         elif kind in _SEQUENCES or (issubclass(kind, tuple) and hasattr(kind, "_make")):
             self.nodes[id(value)] = (node := _Sequence(value)), value
-            node.items = [self._node(each, is_deep, is_scratch) for each in value]
-        elif issubclass(kind, torch.Tensor | np.ndarray):
+            node.items = [self._node(each, follows, is_scratch) for each in value]
+        elif issubclass(kind, torch.Tensor):
             self.nodes[id(value)] = (node := _Value(value)), value
+        elif kind is np.ndarray and value.flags.writeable:
+            self.nodes[id(value)] = (node := _Array(value)), value
         elif kind is torch.Generator:
             self.nodes[id(value)] = (node := _Generator(value)), value
         else:
-            return self._object(value, None, is_deep) if training_state.holds_state(value, is_deep) else value
+            return self._object(value, None, follows) if follows(value) else value
         return node
 
     def _tensor(self, tensor: torch.Tensor, is_scratch: bool) -> _Tensor:
         is_ordinary = pytorch.is_ordinary(tensor)
         inner = [] if is_ordinary else pytorch.names_of_inner_tensors(tensor)
-        if not (is_ordinary or (inner and isinstance(tensor, torch.nn.Parameter))):
+        if not (is_ordinary or (inner and isinstance(tensor, torch.nn.Parameter)) or fp8.is_wrapper(tensor)):
             raise OptionError(f"A {type(tensor).__name__} has no memory of its own that a snapshot could copy.")
         self.nodes[id(tensor)] = (node := _Tensor(tensor, (*training_state.OF_TENSORS, *inner))), tensor
         is_sharded = partitions.is_partitioned(tensor)
@@ -265,5 +312,5 @@ class Graph:
                 saved.include(view)
         if tensor.is_leaf and not is_sharded:
             node.grad = self._node(tensor.grad)
-        self._attributes(node, tensor, False)
+        self._attributes(node, tensor, _ENGINE_STATE)
         return node

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._compat import anatomy, fp8
 from .._compat.pytorch.storages import Action
 from ..diagnose import owners
 from ..engines import CONSTRUCTION, TRAINING, Call
@@ -57,7 +58,14 @@ def _around_training(call: Call) -> Iterator[None]:
     if phase == "checkpoint":
         if roles and not all(slot.is_readable for slot in _slots_of(call.engine)):
             raise DeepSpeedCleanError("This engine is asleep in a file. Call deepspeed_clean.wake(engine) first.")
-    elif "weights" in roles or (roles and phase != "forward"):
+        params = anatomy.trained_parameters(call.engine)
+        try:
+            fp8.slice_again(params)
+            yield
+        finally:
+            fp8.view_flat_buffers(anatomy.wrapper_of(call.engine), params if "weights" in roles else ())
+        return
+    if "weights" in roles or (roles and phase != "forward"):
         raise DeepSpeedCleanError(f"This engine is asleep. Call deepspeed_clean.wake(engine) before {phase}().")
     yield
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._compat import HOST, anatomy, nvme, pytorch, storages, training_state
+from .._compat import HOST, anatomy, fp8, nvme, pytorch, storages, training_state
 from ..diagnose import owners
 from ..diagnose.owners import Owned
 from ..engines import State, registry
 from ..errors import OptionError
-from ..memory import caches, copying, host_buffer, parked
+from ..memory import available, caches, copying, host_buffer, parked
 from ..memory.parked import Change, Home, Slot, Storage
 from ..reports import ROLES, Role, format_bytes
 from ..weights import zero3
@@ -50,8 +50,12 @@ def sleep(sleepers: Sequence[Sleeper], folder: Path | None, timeout: float) -> O
         _finish_transfers(each, timeout)
         for engine in each.engines if folder is not None else ():
             sleeper.idle_buffers(engine).clear()
-    plans = _plan(sleepers, homes, outcome, to_disk=folder is not None)
     try:
+        for engine in (engine for each in sleepers for engine in each.engines):
+            # An autograd graph may have saved one of the slices, which would not follow its buffer.
+            for storage in fp8.view_flat_buffers(anatomy.wrapper_of(engine), anatomy.trained_parameters(engine)):
+                parked.give_own_copy(storage)
+        plans = _plan(sleepers, homes, outcome, to_disk=folder is not None)
         with Change() as change:
             if folder is None:
                 copying.copy(pair for job in zip(sleepers, plans, strict=True) for pair in _to_host(*job, change))
@@ -142,8 +146,11 @@ def _to_disk(groups: list[Moving], folder: Path, change: Change) -> None:
     files.check_room(folder, host_buffer.size_for(storage.nbytes() for moving in groups for storage, _ in moving))
     for moving in groups:
         written = files.write(folder, [parked.bytes_in(storage) for storage, _ in moving])
+        need = available.Need(sum(storage.nbytes() for storage, home in moving if home.device == HOST))
         for (storage, home), values in zip(moving, written, strict=True):
-            change.park(storage, Slot(storage, home, values, None))
+            slot = Slot(storage, home, values, None)
+            slot.need = need
+            change.park(storage, slot)
 
 
 def wake(sleepers: Sequence[Sleeper], *, free_buffers: bool) -> None:
@@ -183,6 +190,8 @@ def _tidy(sleepers: Sequence[Sleeper]) -> None:
     for each in sleepers:
         for engine in each.engines:
             sleeper.forget_if_awake(engine)
+            if "weights" not in sleeper.roles_asleep(engine):
+                fp8.slice_again(anatomy.trained_parameters(engine))
 
 
 def with_companions(roles: Collection[Role]) -> frozenset[Role]:

@@ -1,39 +1,44 @@
 """Everything on one rank that decides how an engine trains on."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from .. import heap
-from .._compat import HOST, anatomy, partitions, quantized, training_state
+from .._compat import HOST, anatomy, fp8, modules, partitions, quantized, training_state
 from ..engines import registry
 from ..errors import OptionError
-from ..weights import zero3
+from ..weights import extra_state, readers, zero3
 from . import storages
 from .generators import Generators
 from .image import Graph, Image, Root, Writer
+from .structure import Structure
+
+# Lightning keeps the name of the running hook in the last.
+_NOT_STATE = ("_parameters", "_modules", "_current_fx_name")
 
 
 class SavedState:
     """It refers to the engine, so only the engine may hold it."""
 
-    def __init__(
-        self, engine: Any, module_attributes: Collection[str], *, to_host: bool, trainable_only: bool
-    ) -> None:
+    def __init__(self, engine: Any, outside: Iterable[Root], *, to_host: bool, trainable_only: bool) -> None:
+        """`outside` has what a framework counts for the engine."""
         self._engine, self._modules = engine, registry.modules_in(engine)
         params = anatomy.parameters_of(engine)
-        self._params, self._layout = [weakref.ref(param) for param in params], _layout(params)
+        self._params, self._structure = [weakref.ref(param) for param in params], Structure(engine)
         self._trainable_only = trainable_only
         stepped = set(anatomy.parameters_stepped(engine))
         self._saved = [weakref.ref(p) for p in params if not trainable_only or p.requires_grad or p in stepped]
 
-        self._roots: list[Root] = [*training_state.roots(engine), *((s, None) for s in _outside_schedulers(engine))]
-        for module in self._modules:
-            own = () if trainable_only else training_state.of_quantized_layer(module)
-            self._roots.append((module, (*training_state.OF_MODULES, *module_attributes, *own)))
+        self._roots: list[Root] = [*training_state.roots(engine), *outside]
+        self._roots += [(scheduler, None) for scheduler in _outside_schedulers(engine)]
+        if not trainable_only:
+            self._roots += [(module, training_state.of_quantized_layer(module)) for module in self._modules]
+        holders = dict.fromkeys(extra_state.holders(engine.module).values())
+        self._extra_states = [extra_state.setter(module, module.get_extra_state()) for module in holders]
         self._image = Image(graph := self._graph())
 
         whole = [param for param in _living(self._saved) if _stays_gathered(param)]
@@ -49,13 +54,18 @@ class SavedState:
         saved, frozen = _living(self._saved), set[torch.Tensor]()
         if self._trainable_only:
             frozen = {*_living(self._params), *quantized.never_cast(quantized.layers_among(self._modules))}
-        return Graph(self._roots, saved, frozen.difference(saved))
+        skipped = {module: _not_plain_attributes(module) for module in self._modules}
+        try:
+            fp8.view_flat_buffers(anatomy.wrapper_of(self._engine), saved)
+            return Graph(self._roots, skipped, saved, frozen.difference(saved))
+        finally:
+            fp8.slice_again(saved)
 
-    def writer(self, timeout: float) -> Callable[[], None]:
+    def writer(self, timeout: float, *, all_generators: bool) -> Callable[[], None]:
         """Checks and allocates. What it returns changes the engine, and can be repeated."""
         params = anatomy.parameters_of(self._engine)
-        if set(params) != set(_living(self._params)) or _layout(_living(self._params)) != self._layout:
-            raise OptionError("Parameters have been added, replaced or sharded since the snapshot.")
+        if change := self._structure.first_change(self._engine):
+            raise OptionError(f"The model is no longer the one in the snapshot: {change}.")
         zero3.finish_prefetches(params, self._modules, timeout)
         image = Writer(self._image, self._graph())
 
@@ -63,9 +73,14 @@ class SavedState:
             for param in filter(partitions.is_partitioned, params):
                 self._reset_gathered(param)
             image.write()
+            fp8.slice_again(params)
+            for set_extra_state in self._extra_states:
+                set_extra_state()
             training_state.rewind_native_optimizers(self._engine)
-            torch.clear_autocast_cache()
-            self._generators.restore()
+            readers.note_writing(params)
+            self._generators.restore_pytorch()
+            if all_generators:
+                self._generators.restore_python_and_numpy()
 
         return write
 
@@ -82,8 +97,9 @@ def _living(references: Iterable[weakref.ref[nn.Parameter]]) -> list[nn.Paramete
     return [param for reference in references if (param := reference()) is not None]
 
 
-def _layout(params: Iterable[nn.Parameter]) -> list[bool]:
-    return list(map(partitions.is_partitioned, params))
+def _not_plain_attributes(module: nn.Module) -> set[str]:
+    """Return those that a snapshot covers in another way, or that are not the model's."""
+    return {*_NOT_STATE, *modules.machinery_of(module), *training_state.of_quantized_layer(module)}
 
 
 def _stays_gathered(param: Any) -> bool:
@@ -94,11 +110,16 @@ def _stays_gathered(param: Any) -> bool:
 
 def _outside_schedulers(engine: Any) -> list[Any]:
     """Trainers and scripts often keep the scheduler to themselves. Its optimizer may be a wrapper of ours."""
-    if not anatomy.trains(engine) or engine.lr_scheduler is not None:
+    if not anatomy.trains(engine):
         return []
     own = {id(group) for group in engine.optimizer.param_groups}
     return [
         scheduler
-        for scheduler in heap.instances(*training_state.SCHEDULERS)
-        if not own.isdisjoint(map(id, getattr(vars(scheduler).get("optimizer"), "param_groups", None) or ()))
+        for scheduler in heap.instances(*training_state.scheduler_classes())
+        if scheduler is not engine.lr_scheduler and not own.isdisjoint(map(id, _groups_of(scheduler)))
     ]
+
+
+def _groups_of(scheduler: Any) -> list[Any]:
+    optimizer = getattr(scheduler, "__dict__", {}).get("optimizer")
+    return getattr(optimizer, "param_groups", None) or []

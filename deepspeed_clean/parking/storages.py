@@ -8,7 +8,7 @@ import torch
 
 from .._compat import HOST, storages
 from ..errors import DoesNotFitError
-from ..memory import available, copying, host_buffer
+from ..memory import available, copying, host_buffer, pages
 from ..memory.copying import Pair
 from ..reports import format_bytes
 
@@ -71,6 +71,8 @@ class SavedStorage:
 
     def to_write(self, storage: torch.UntypedStorage) -> list[Pair]:
         self.reference = storages.WeakRef(storage)
+        if pages.is_read_only(storage):  # So it cannot have changed.
+            return []
         return list(zip((piece.on(storage) for piece in self._pieces), self._copies, strict=True))
 
 

@@ -16,13 +16,11 @@ import torch.distributed as dist
 
 from .._compat import distributed
 from ..errors import DeepSpeedCleanError
-from . import hosts, protocol
+from . import calls, hosts, protocol
 from .deadlines import GRACE, Task, log, poll
-from .protocol import AbsentError, Participant, RankFailedError
+from .protocol import LONGEST_REASON, AbsentError, Participant, RankFailedError
 
 Decide = Callable[[dict[int, Any]], Any]
-
-_LONGEST_REASON = 500
 
 # A thread that was given up on must finish its round before the same rank starts the next.
 _locks: dict[tuple[str, int], threading.Lock] = {}
@@ -78,16 +76,16 @@ class RankAgreement:
         channel: str = "",
         client: tuple[Any, int] | None = None,
     ) -> None:
-        """Agreements on different channels do not see each other. `client` is a store and a rank other than ours."""
+        """Rounds on different channels never mix. `client` is a store and a rank other than ours."""
         self._occasion, self._advice = occasion, advice
         self.rank = client[1] if client else hosts.rank()
         self.ranks = sorted({self.rank, *ranks})
         self.timeout = timeout
         self.call: str | None = None  # An id that the ranks share from their first round on.
         self.latest: Round | None = None
-        self._step = 0
+        self._step, self._calls = 0, calls.current()
         if not self.is_alone:
-            prefix = f"{channel}{len(self.ranks)}-{hash(tuple(self.ranks))}"
+            self._prefix = prefix = f"{channel}{len(self.ranks)}-{hash(tuple(self.ranks))}"
             self._store = distributed.shared_store(prefix, client[0] if client else None)
             self._lock = _locks.setdefault((prefix, self.rank), threading.Lock())
 
@@ -111,8 +109,11 @@ class RankAgreement:
         self.latest = None
         if self.is_alone:
             return decide({self.rank: message})
-        seconds = self.timeout if seconds is None else min(seconds, self.timeout)
         self._step += 1
+        lookout = None
+        if self._calls and seconds is None:  # A shorter wait ends by itself, and this rank may then go to the others.
+            lookout = calls.Lookout(self._calls, self.rank, self.ranks, f"{self._prefix}/{self.call}")
+        seconds = self.timeout if seconds is None else min(seconds, self.timeout)
 
         def decide_if_alike(posts: dict[int, Any]) -> Any:
             topics = sorted({topic for topic, _ in posts.values()})
@@ -135,13 +136,16 @@ class RankAgreement:
             call=self.call,
             step=self._step,
             while_waiting=while_waiting,
+            reason_to_stop=lookout.reason_to_stop if lookout else lambda: None,
         )
         log("waiting up to %g s for %d ranks to agree: %s", seconds, len(self.ranks), topic)
         task = self._task(participant.run, start=False)
         self.latest = Round(task, participant.stop)  # First, so that no interrupt can leave a vote unaccounted for.
         task.start()
         round_id, (topics, verdict) = self.latest.result(seconds)
-        self.call = self.call or round_id
+        if self.call is None:
+            self.call = round_id
+            calls.note_meeting(self._calls, round_id, self.ranks)
         log("agreed: %s", topic)
         if len(topics) > 1:
             raise RankFailedError(f"The ranks are making different calls: {topics}. Make the same one on each.")
@@ -180,7 +184,7 @@ class RankAgreement:
     def leave(self, reason: str) -> None:
         """Make the other ranks raise at their next round. The first reason that any rank gives stands."""
         if not sys.is_finalizing() and (call := self.call or self._call_before_interrupt()) is not None:
-            self._task(lambda: protocol.report_failure(self._store, call, reason[:_LONGEST_REASON])).wait(GRACE)
+            self._task(lambda: protocol.report_failure(self._store, call, reason[:LONGEST_REASON])).wait(GRACE)
 
     def raise_failure(self, otherwise: str) -> NoReturn:
         """Raise what another rank is about to report from its `attempt`."""

@@ -25,6 +25,8 @@ from .deadlines import GRACE, poll
 
 State = dict[str, Any]
 
+LONGEST_REASON = 500
+
 _INITIAL = json.dumps({"open": None, "met": None, "failed": None})
 _POLLS_A_SECOND = 4000  # At most, by all ranks together.
 _FEW_RANKS = 32
@@ -73,7 +75,9 @@ class Participant:
     call: str | None  # The id of the call's first round; None for that round itself.
     step: int
     while_waiting: Callable[[], None]
+    reason_to_stop: Callable[[], str | None]  # Why the others will never come, if that is known.
     stop: threading.Event = field(default_factory=threading.Event)
+    _reason: str | None = None
 
     def run(self) -> tuple[str, Any]:
         """The round's id and its verdict."""
@@ -90,7 +94,7 @@ class Participant:
             if self.call and not self._is_over():
                 raise RankFailedError(failure_of(self.call, state))
             if self._is_over():
-                raise AbsentError(self._complaint(round_id))
+                raise RankFailedError(self._reason) if self._reason else AbsentError(self._complaint(round_id))
             # Another rank gave up on this first round, and may come again.
 
     def _is_over(self) -> bool:
@@ -101,7 +105,10 @@ class Participant:
             if condition() or self.stop.is_set():
                 return True
             self.while_waiting()
-            return False
+            self._reason = self.reason_to_stop()
+            if self._reason:
+                self.stop.set()
+            return self.stop.is_set()
 
         pause = 1 / _POLLS_A_SECOND if self.rank == self.ranks[0] else self._followers_pause
         poll(ends, self.deadline - time.monotonic(), pause, max(0.02, pause))
@@ -127,6 +134,8 @@ class Participant:
             self._wait(lambda: read_state(self.store)["open"])
             if round_id := read_state(self.store)["open"]:
                 return str(round_id)
+        if self._reason:
+            raise RankFailedError(self._reason)
         raise AbsentError(self.complain(f"Rank(s) {self.ranks[:1]}"))
 
     def _follow(self, round_id: str) -> None:
@@ -156,7 +165,7 @@ class Participant:
         changes: State = {"open": None}
         if self.call:
             reason = f"Rank {self.rank} was interrupted." if self.stop.is_set() else self._complaint(round_id)
-            changes = {"failed": [self.call, reason]}
+            changes = {"failed": [self.call, self._reason or reason]}
         return _update(self.store, changes, lambda state: self._is_open(round_id, state))
 
     def _take_verdict(self, round_id: str, is_leader: bool) -> Any:

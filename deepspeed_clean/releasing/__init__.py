@@ -1,6 +1,5 @@
 """`release()`: the teardown of an engine, of a model, of what a framework's object holds, or of every engine."""
 
-import sys
 import warnings
 from collections.abc import Mapping
 from datetime import timedelta
@@ -10,10 +9,9 @@ from typing import Any
 from torch import nn
 
 from ..engines import registry
-from ..engines.tombstone import TeardownRecord
 from ..errors import DeepSpeedCleanWarning
 from ..integrations import owners
-from ..ranks import DEFAULT_TIMEOUT, rejoining
+from ..ranks import DEFAULT_TIMEOUT, calls, rejoining
 from ..reports import TeardownReport, format_bytes
 from ..teardown import frames, runner
 from ..teardown.options import Options, Weights, validate
@@ -46,25 +44,15 @@ def release(
         master: Hand back the optimizer's fp32 master weights in place of the 16-bit ones.
         timeout: How many seconds to wait for the other ranks at any one point.
     """
-    options = validate("auto" if isinstance(weights, Mapping) else weights, master, timeout)
-    report, records, advice = _release(thing, options, weights if isinstance(weights, Mapping) else {})
-    for record in records:  # Only now, when this package no longer refers to the models.
-        record.let_go_of_model(in_arguments=_references_to(id(record.model), thing, weights))
+    with calls.collective("release()"):
+        options = validate("auto" if isinstance(weights, Mapping) else weights, master, timeout)
+        report, advice = _release(thing, options, weights if isinstance(weights, Mapping) else {})
     for message in advice:
         warnings.warn(message, DeepSpeedCleanWarning, stacklevel=2)
     return report
 
 
-def _references_to(model: int, thing: Any, weights: Any) -> int:
-    """Those that may end with the call, as in `release(engine.module)`."""
-    in_containers = [item for each in (thing, weights) if isinstance(each, list | tuple | Mapping) for item in each]
-    per_argument = 2 if sys.version_info < (3, 11) else 1  # The caller's stack used to keep one too.
-    return list(map(id, in_containers)).count(model) + per_argument * (id(thing) == model)
-
-
-def _release(
-    thing: Any, options: Options, mapping: Mapping[Any, Any]
-) -> tuple[TeardownReport, list[TeardownRecord], list[str]]:
+def _release(thing: Any, options: Options, mapping: Mapping[Any, Any]) -> tuple[TeardownReport, list[str]]:
     named, is_everything = modes.named_in(mapping), thing is _Default.EVERY_ENGINE
     chosen = selection.everything(list(named), options) if is_everything else selection.of(thing)
     teardowns = modes.assign(chosen.subjects, options, named)
@@ -83,7 +71,7 @@ def _release(
     on_auto = (each for each in chosen.subjects if named.get(each.thing, options.weights) == "auto")
     if any(each.auto == "sharded" for each in on_auto):
         advice.append(_NO_RANKS)
-    return _merge([report for report, _ in results], [*notes, *advice]), records, advice
+    return _merge([report for report, _ in results], [*notes, *advice]), advice
 
 
 def _merge(reports: list[TeardownReport], notes: list[str]) -> TeardownReport:

@@ -18,7 +18,7 @@ from ..engines import tombstone
 from ..engines.tombstone import TeardownRecord
 from ..errors import DeepSpeedCleanError, TeardownError
 from ..memory import host_buffer, readings
-from ..ranks import collectives, log, turns
+from ..ranks import calls, collectives, log, turns
 from ..reports import TeardownReport
 from . import asleep, graphs, placement, preflight, recover, secure, steps, verify
 from . import target as targets
@@ -30,19 +30,17 @@ from .target import Target
 
 def tear_down(thing: nn.Module, **options: Any) -> TeardownReport:
     """Needs every rank whenever weights are gathered. Tears down an engine, or every engine on a model."""
-    report, records = run(thing, validate(**options))
-    for record in records:
-        record.let_go_of_model()
-    return report
+    with calls.collective("release()"):
+        return run(thing, validate(**options))[0]
 
 
 def run(thing: nn.Module, options: Options) -> tuple[TeardownReport, list[TeardownRecord]]:
-    """Needs every rank whenever weights are gathered. The records that it returns still keep their models alive."""
+    """Needs every rank whenever weights are gathered. Returns the report, and the record of each engine."""
 
     def attempt() -> tuple[TeardownReport, list[TeardownRecord]]:
         # Tensors made in inference mode could never be trained. A collection would take longer than all the rest.
-        with torch.inference_mode(False), torch.no_grad(), heap.collector_paused(), host_buffer.freed_in_background():
-            return _run_phases(thing, options)
+        with torch.inference_mode(False), torch.no_grad(), host_buffer.freed_in_background():
+            return heap.without_collections(lambda: _run_phases(thing, options))
 
     with torch.cuda.device(targets.device_of(thing) or -1):
         return turns.take(attempt, options.timeout)

@@ -5,7 +5,7 @@ The engine still works after this phase.
 
 import functools
 
-from .._compat import accelerator, blocks, distributed, features, modules, nvme, parameters, partitions
+from .._compat import accelerator, blocks, distributed, features, modules, nvme, parameters, partitions, quantized
 from ..ranks import collectives, log, streams
 from ..weights import location, masters, zero3
 from .preflight import Plan
@@ -67,6 +67,7 @@ def _secure_locally(target: Target, plan: Plan) -> None:
         # On a blocked GPU, a copy that DeepSpeed counts as gathered may not have arrived.
         is_exact = partitions.is_gathered(param) and zero3.gathers_exactly(param) and not plan.is_stuck
         zero3.repartition(param, write=is_exact)
+        quantized.undo_repacking(param)
     trained = {id(param) for facts in target.engines for param in facts.trained}
     for param in target.params:
         if accelerator.is_natively_pinned(weights := partitions.stored(param)):

@@ -10,6 +10,7 @@ from .._compat import (
     anatomy,
     coordinator,
     features,
+    fp8,
     group_caches,
     module_stack,
     modules,
@@ -65,8 +66,12 @@ def clean_modules(target: Target) -> None:
     leaves = {id(module) for facts in target.engines for module in facts.leaves}
     settings = {module: kept for facts in target.engines for module, kept in facts.user_settings.items()}
     zero3 = any(facts.stage == 3 for facts in target.engines)
+    is_remembered = all(facts.remembers_user_settings for facts in target.engines)
     for module in target.modules:
-        modules.strip(module, zero3=zero3, leaf=id(module) in leaves, keep=settings.get(module, {}))
+        keep = settings.get(module, {}) if is_remembered else modules.users_external_parameters(module)
+        modules.strip(module, zero3=zero3, leaf=id(module) in leaves, keep=keep)
+        if any(facts.uses_subchannel for facts in target.engines):
+            fp8.undo_subchannel(module)
 
 
 def track_groups(target: Target) -> None:
@@ -75,6 +80,8 @@ def track_groups(target: Target) -> None:
 
 
 def clean_parameters(target: Target, *, keep_gradients: bool) -> None:
+    for facts in target.engines:
+        fp8.view_flat_buffers(anatomy.wrapper_of(facts.engine), target.params)
     optional = {name for facts in target.engines for name in facts.optional_names}
     users = {param: kept for facts in target.engines for param, kept in facts.user_attributes.items()}
     for param in target.params:
@@ -83,6 +90,11 @@ def clean_parameters(target: Target, *, keep_gradients: bool) -> None:
         if not keep_gradients:
             param.grad = None
         parameters.strip_engine(param, optional)
+    wrappers = list(filter(fp8.is_wrapper, target.params))
+    target.replace({wrapper: fp8.unwrap(wrapper) for wrapper in wrappers})
+    for wrapper in wrappers:  # At stage 0 autograd keeps them alive.
+        location.unmark(wrapper)
+        fp8.assign(wrapper, fp8.values_of(wrapper).new_empty(0))
 
 
 def leave_shared_layers(target: Target) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .. import heap
-from .._compat import anatomy, features, modules, nvme, parallel, parameters, partitions, pytorch, quantized
+from .._compat import anatomy, features, fp8, modules, nvme, parallel, parameters, partitions, pytorch, quantized
 from ..engines import State, lost_parts, origin, registry, tombstone
 from ..errors import OptionError
 
@@ -36,6 +36,8 @@ class EngineFacts:
         self.optional_names = features.parameter_attributes(engine, was_built=self.was_built)
         self.leaves = features.configured_leaves(engine, model)
         self.user_settings, self.user_attributes = modules.user_settings(engine), modules.user_attributes(engine)
+        self.remembers_user_settings = modules.remembers_user_settings(engine)
+        self.uses_subchannel = fp8.uses_subchannel(engine)
         self.splits, self.layout = parallel.splits(registry.modules_in(model), engine), parallel.layout_of(engine)
         self.workers = features.workers_of(engine)
         self.swap_files = nvme.optimizer_files(anatomy.wrapper_of(engine))

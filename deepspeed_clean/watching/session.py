@@ -14,7 +14,7 @@ import torch.distributed as dist
 from .._compat import anatomy, methods
 from ..engines import DESTRUCTION, TRAINING, Call
 from ..errors import DeepSpeedCleanWarning
-from ..ranks import DEFAULT_TIMEOUT, RankAgreement, seconds_in
+from ..ranks import DEFAULT_TIMEOUT, RankAgreement, calls, seconds_in
 from ..reports import Phase, WatchReport
 from ..reports.watch import merged
 from .diagnosis import Diagnosis
@@ -53,8 +53,9 @@ class Watch:
         seconds, own = seconds_in(timeout), self._diagnosis.report()
         if not (merge_ranks and dist.is_initialized()):
             return own
-        agreement = RankAgreement(range(dist.get_world_size()), seconds, "report(merge_ranks=True)")
-        total = agreement.agree("watch report", own.model_dump(exclude={"timeline"}), _merge)
+        with calls.collective("report(merge_ranks=True)") as call:
+            agreement = RankAgreement(range(dist.get_world_size()), seconds, call.name)
+            total = agreement.agree("watch report", own.model_dump(exclude={"timeline"}), _merge)
         return WatchReport(**total).model_copy(update={"steps": own.steps, "timeline": own.timeline})
 
     @contextmanager

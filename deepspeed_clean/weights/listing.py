@@ -34,7 +34,7 @@ class Weight:
     shape: torch.Size
     dtype: torch.dtype
     kind: Kind = "parameter"
-    is_packed: bool = False  # Quantized data or its scales, which must never be cast.
+    is_packed: bool = False  # Quantized data, its scales or extra state, which must never be cast.
     tensor: torch.Tensor | None = None  # This rank's, if it has one.
     split: Slices | Owner | None = None  # Under model parallelism. ZeRO's shards do not count.
 
@@ -45,6 +45,9 @@ class Weight:
     @property
     def nbytes(self) -> int:
         return self.shape.numel() * self.dtype.itemsize
+
+    def on_meta(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
     @property
     def can_cast(self) -> bool:
@@ -60,7 +63,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside any engines, and the wrappers of DDP, Fabric and `torch.compile`."""
     inner = registry.model_of(model) if anatomy.is_engine(model) else dict(model.named_children()).get(_COMPILED)
     if anatomy.is_engine(model) and inner is None:
-        raise NoWeightsError("This engine has no model any more. Keep a reference to the model, and pass that.")
+        raise NoWeightsError("This engine has no model: its `module` was removed. Pass the model.")
     if inner is None and (_has_module_inside(model) or type(model).__name__ == "_FabricModule"):
         inner = model.get_submodule("module")
     return model if inner is None else unwrapped(inner)
@@ -88,11 +91,13 @@ def namer(model: nn.Module) -> Callable[[str], str]:
 def of(model: nn.Module) -> list[Weight]:
     """This rank's, in the order of the `state_dict`."""
     for name, param in model.named_parameters():
-        if partitions.is_partitioned(param) and quantized.is_repacked(param):
+        if partitions.is_partitioned(param) and quantized.is_repacked_unlike_its_shard(param):
             raise OptionError(
                 f"bitsandbytes has repacked {name!r} to evaluate on this CPU, which ZeRO-3's shards do not follow. "
-                "Load the base model again, and call deepspeed_clean.patch() and start the engine before you evaluate."
+                "deepspeed_clean.release(model) repairs that, and patch() prevents it."
             )
+        if not partitions.is_partitioned(param):
+            quantized.undo_repacking(param)
     with guards.listing_names():
         state = model.state_dict(keep_vars=True)
     plain, modules = namer(model), registry.modules_in(model)
@@ -110,6 +115,7 @@ def of(model: nn.Module) -> list[Weight]:
         tensor, name = state[keys[0]], plain(keys[0])
         kind = kinds.get(id(tensor), "derived")
         is_packed = name.startswith(in_layers) if kind == "derived" else tensor in packed and not name.endswith("bias")
+        is_packed |= name.endswith("_extra_state")
         shape = partitions.whole_shape(tensor)
         weights.append(Weight(tuple(map(plain, keys)), shape, tensor.dtype, kind, is_packed, tensor))
     _check(model, weights)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat import accelerator, anatomy, nvme, optimizers, partitions
+from .._compat import accelerator, anatomy, fp8, nvme, optimizers, partitions
 from . import location, zero3
 from .sharded import ShardedTensor
 
@@ -98,8 +98,10 @@ def with_edits(param: nn.Parameter, master: ShardedTensor) -> ShardedTensor:
     """The same as `take_edits`, on a copy that is made at each read."""
 
     def read() -> torch.Tensor:
-        is_sharded = partitions.is_partitioned(param)
-        current = zero3.current_part_of(param).own_elements() if is_sharded else master.own_part_of(param.data)
+        if partitions.is_partitioned(param):
+            current = zero3.current_part_of(param).own_elements()
+        else:
+            current = master.own_part_of(fp8.values_of(param).data)
         return _take_edits(master.own_elements().clone(), current)
 
     return replace(master, read=read, write=None)

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat import HOST, anatomy, partitions, pytorch
+from .._compat import HOST, anatomy, fp8, partitions, pytorch
 from ..engines import registry
 from ..errors import OptionError
+from ..memory import pages
 from ..ranks import streams
-from . import masters, splits, zero3
+from . import casting, masters, readers, splits, zero3
 from .listing import Weight
 from .sharded import ShardedTensor
 
@@ -36,7 +37,7 @@ class Staging:
         if (tensor := weight.tensor) is None:
             return True
         is_sharded = partitions.is_partitioned(tensor)
-        if not pytorch.is_ordinary(tensor) or (is_sharded and partitions.is_quantized(tensor)):
+        if not pytorch.is_ordinary(fp8.values_of(tensor)) or (is_sharded and partitions.is_quantized(tensor)):
             raise OptionError(f"{weight.name!r} is quantized by torchao or ZeRO++, and cannot be written in place.")
         values = splits.own_part(weight, whole.detach())
         writes: list[tuple[Any, torch.Tensor]] = []
@@ -57,9 +58,12 @@ class Staging:
 
     def write(self) -> None:
         """It can be repeated."""
-        for writes in self._writes.values():
+        for weight, writes in self._writes.items():
             for write, values in writes:
                 write(values)
+            if isinstance(weight.tensor, nn.Parameter) and not weight.tensor.is_inference():
+                # As after `load_state_dict`, a backward pass through the old weights' graph now raises.
+                torch.autograd.graph.increment_version(weight.tensor)
         for param, whole in self._gathered.items():  # Reading the source may have gathered or released some.
             if whole is not None and partitions.is_gathered(param) and partitions.has_its_shape(param):
                 _overwrite(param, whole)
@@ -69,19 +73,23 @@ class Staging:
             partitions.drop_secondary_shard(
                 param
             )  # Of all: DeepSpeed takes the first of a batch to speak for the rest.
+        readers.note_writing([*self._params, *pytorch.buffers_of(self._modules)])
         streams.Synchronization().ends_within(self._timeout)  # DeepSpeed gathers on another stream.
 
 
 def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    tensor.data.copy_(values)
+    target = fp8.values_of(tensor).data
+    is_expanded = any(size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True))
+    if is_expanded or pages.is_read_only(target.untyped_storage()):
+        tensor.data = values.to(target.device, copy=True)
+    else:
+        with torch.inference_mode(target.is_inference()):
+            target.copy_(values)
 
 
 def _copy(weight: Weight, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    copy = values.to(HOST, dtype, copy=True, memory_format=torch.contiguous_format)
-    is_narrower = weight.can_cast and torch.finfo(dtype).max < torch.finfo(values.dtype).max / 2
-    if is_narrower and copy.isinf().sum() > values.isinf().sum().cpu():
-        raise OptionError(f"{weight.name!r} has values that are too large for {dtype}.")
-    return copy
+    converted = casting.cast(weight.name, values, dtype)
+    return converted.to(HOST, copy=converted is values, memory_format=torch.contiguous_format).contiguous()
 
 
 def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .._compat import accelerator, partitions
+from .._compat import accelerator, fp8, partitions
 from ..memory import transfer
 from ..ranks import collectives
-from . import buckets, masters, splits, zero3
+from . import buckets, casting, masters, splits, zero3
 from .buckets import Bucket, Channel, Source
 from .listing import Weight
 from .sharded import ShardedTensor
@@ -54,7 +54,7 @@ class Stream:
     def source_of(self, tensor: Any) -> Source:
         if self.masters and tensor in self.masters:
             return masters.with_edits(tensor, self.masters[tensor])
-        return zero3.current_part_of(tensor) if partitions.is_partitioned(tensor) else tensor
+        return zero3.current_part_of(tensor) if partitions.is_partitioned(tensor) else fp8.values_of(tensor)
 
     def groups(self) -> list[dist.ProcessGroup]:
         """Those through which this rank gathers."""
@@ -135,7 +135,7 @@ class Stream:
             arguments = list(itertools.islice(widened, len(unit.inputs)))
             results += unit.compute(arguments) if unit.compute else arguments
         outputs = [self._as_given(weight) for unit in batch for weight in unit.outputs]
-        results = [result.to(weight.dtype) for result, weight in zip(results, outputs, strict=True)]
+        results = [casting.cast(each.name, result, each.dtype) for result, each in zip(results, outputs, strict=True)]
         transfer.move([result for result in results if result.device != device], device, copier=channel.copier)
         return collections.deque(zip((weight.name for weight in outputs), results, strict=True))
 

@@ -70,28 +70,18 @@ def test_a_second_destroy_is_harmless_even_to_a_successor(ranks, setup):
     assert losses[0] == losses[1]
 
 
-def test_the_engine_leads_to_the_model_without_keeping_it_alive(ranks):
-    run = Setup(3).trained()
-    trained, engine, model = weights(run.model), run.engine, weakref.ref(run.model)
-    deepspeed_clean.release(engine)
-    assert engine.module is run.model
-    assert_weights(engine.module, trained)
-
-    del run
+@over(Setup(0, optimizer="client"), Setup(3, optimizer="client"))
+def test_the_engine_keeps_its_model_and_no_other_handle_keeps_the_engine(ranks, setup):
+    run = setup.trained()
+    trained, kept, model = weights(run.model), {"engine": run.engine}, weakref.ref(run.model)
+    point = deepspeed_clean.snapshot(run.engine)
+    deepspeed_clean.release(run.engine)
+    run.model = run.engine = None
     gc.collect()
 
-    assert model() is None
-    with pytest.raises(DestroyedError):
-        _ = engine.module
-
-
-def test_a_model_that_only_refers_to_itself_is_kept_by_its_engine(ranks):
-    run = Setup(3).trained()
-    run.model.head.callback = run.model.forward
-    trained, engine = weights(run.model), run.engine
-    del run
-
-    deepspeed_clean.release(engine)
+    assert_weights(kept["engine"].module, trained)
+    (holder,) = deepspeed_clean.find_holders(model).holders
+    assert "kept" in holder.path and "engine" in holder.path
+    kept.clear()
     gc.collect()
-
-    assert_weights(engine.module, trained)
+    assert model() is None and "ended" in repr(point) and run.loss.isfinite()

@@ -155,3 +155,21 @@ def test_a_real_out_of_memory_error(ranks, setup):
 
     assert left_beyond(start, original.values(), original.values()) <= 2, caught
     assert_weights(model, original, on="cpu")
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_an_interrupt_while_zero_3_flattens_its_shards_loses_no_weight(ranks, has_room):
+    deepspeed_clean.patch()
+    model, accelerator = Setup(3).model().bfloat16(), deepspeed.get_accelerator()
+    original = weights(model)
+
+    def empty_cache():
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "defragment" and not caller.f_locals["tensors"][0].numel():
+            raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(accelerator, "empty_cache", empty_cache)
+        patch.setattr(accelerator, "available_memory", lambda *_: 2**40 * has_room)
+        Setup(3).start(model)
+    assert_weights(model, original)

@@ -36,9 +36,18 @@ def write(folder, files):
             },
             [75],
         ),
+        (
+            "4:memory:/",
+            {
+                "memory/memory.limit_in_bytes": "9223372036854771712",
+                "memory/memory.usage_in_bytes": "450",
+                "memory/memory.stat": "hierarchical_memory_limit 500",
+            },
+            [50],
+        ),
         ("0::/", {}, []),
     ],
-    ids=["v2 with a limit on the parent", "memory.high", "above memory.high", "v1 in a container", "no limit"],
+    ids=["v2 with a limit on the parent", "memory.high", "above it", "v1 in a container", "v1 in a pod", "no limit"],
 )
 def test_room_under_a_cgroup_limit(tmp_path, membership, files, expected):
     write(tmp_path, {"cgroup": membership} | {f"fs/cgroup/{name}": text for name, text in files.items()})

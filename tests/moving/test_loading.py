@@ -15,7 +15,7 @@ from torch import nn
 
 import deepspeed_clean
 from deepspeed_clean import OptionError, RankError, iter_weights, load_weights
-from deepspeed_clean.moving import sources
+from deepspeed_clean.moving import files
 
 from rig import faults, training
 from rig.moving import assert_equal, in_small_pieces, other_weights, state, streamed
@@ -192,12 +192,13 @@ def test_a_rank_reads_only_its_part_of_a_file(ranks, tmp_path):
     deepspeed_clean.save_weights(engine, tmp_path)
     mapped = []
 
-    def pairs():
-        for pair in sources.pairs(tmp_path, None):
+    def read(path, original=files.read):
+        for pair in original(path):
             yield pair
             mapped.extend(each.rss for each in psutil.Process().memory_maps() if str(tmp_path) in each.path)
 
-    load_weights(engine, pairs())
+    files.read = read
+    load_weights(engine, tmp_path)
     assert 16 * 2**20 <= sum(mapped) < 22 * 2**20  # Of 32 MiB.
 
 

@@ -126,7 +126,7 @@ def test_a_full_disk_or_a_failed_rank_leaves_the_earlier_save(ranks, tmp_path):
 
 @pytest.mark.parametrize(("mib", "files"), [(1000, 1), (2000, 8), (20_000, 20)])
 def test_how_many_files_a_model_gets(tmp_path, mib, files):
-    assert len(folders.Draft(tmp_path, folders.MODEL, {str(n): measure.MIB for n in range(mib)}).files) == files
+    assert len(folders.model_files(tmp_path, {str(n): measure.MIB for n in range(mib)})) == files
 
 
 @two_ranks

@@ -48,7 +48,7 @@ def test_before_the_first_step_in_the_middle_of_one_and_after_some(ranks, setup)
 def test_steps_that_overflow(ranks, setup):
     run, point = assert_rolls_back(functools.partial(start, setup), 2, after=14)
     scale, weights = run.engine.optimizer.loss_scale, streamed(run.engine)
-    point.restore()
+    point.restore(all_generators=True)
     assert run.engine.optimizer.loss_scale > scale
     assert not streamed(run.engine)["norm.bias"].equal(weights["norm.bias"])  # Not every step was skipped.
 
@@ -112,7 +112,7 @@ def test_several_points_in_any_order_and_after_whatever_was_done_between(ranks, 
 
     for index, detour in zip((2, 0, 1, 2, 1), (evaluate, edit, resume, load, lambda: None), strict=True):
         detour()
-        points[index].restore()
+        points[index].restore(all_generators=True)
         run.steps = 2 * index
         assert course(run, 2) == expected[index], detour
     assert deepspeed.utils.safe_get_full_optimizer_state(run.model.embed.weight, "exp_avg").any()
@@ -130,7 +130,7 @@ def test_after_a_backward_pass_that_raised(ranks, setup):
     with pytest.raises(FloatingPointError):
         run.train(1)
     hook.remove()
-    point.restore()
+    point.restore(all_generators=True)
     run.steps = 2
     assert course(run, 3) == expected
 
@@ -139,7 +139,7 @@ def assert_goes_back(engine, train, **options):
     point, weights = snapshot(engine, **options), training.weights(engine.module)
     expected = [train().item() for _ in range(3)]
     assert not all(tensor.equal(weights[name]) for name, tensor in training.weights(engine.module).items())
-    point.restore()
+    point.restore(all_generators=True)
     assert [train().item() for _ in range(3)] == expected
     return point
 
@@ -167,11 +167,11 @@ def test_quantized_layers(ranks, kind, stage):
     point, small = snapshot(engine), snapshot(engine, trainable_only=True)
     assert point.nbytes - small.nbytes >= test_quantized.WIDTH**2 // 2
     expected = [train().item() for _ in range(2)]
-    small.restore()
+    small.restore(all_generators=True)
     assert [train().item() for _ in range(2)] == expected
     weight = model.base.weight
     getattr(weight, "ds_tensor", getattr(weight, "qdata", weight)).data.zero_()
-    point.restore()
+    point.restore(all_generators=True)
     assert [train().item() for _ in range(2)] == expected
 
 
@@ -180,7 +180,7 @@ def test_an_engine_that_is_rolled_back_gives_its_weights_to_a_teardown(ranks):
         run = Setup(stage).trained(Noisy())
         point, weights, precise = snapshot(run.engine), streamed(run.engine), streamed(run.engine, master=True)
         run.train(2)
-        point.restore()
+        point.restore(all_generators=True)
         assert run.model.gain.item() == weights["gain"].item()  # ZeRO-3 keeps it whole.
         assert_equal(streamed(run.engine, master=True), precise)
         deepspeed_clean.release(run.engine)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import deepspeed_clean
-from deepspeed_clean import DestroyedError, DoesNotFitError, OptionError, RankError, heap, snapshot
+from deepspeed_clean import DestroyedError, DoesNotFitError, OptionError, RankError, snapshot
 from deepspeed_clean.memory import available
 from deepspeed_clean.parking import image
 
@@ -36,16 +36,16 @@ def test_it_takes_the_bytes_that_it_says_and_holds_nothing_that_the_engine_drops
     snapshot(run.engine).restore()
     at_rest = measure.settled()
     run.train(1)  # The gradients that it now has go with the next step.
-    with heap.collector_paused():
-        point = snapshot(run.engine)
-        for _ in range(10):
-            point.restore()
-            run.steps = 5
-            run.train(1)
-        assert abs(measure.uncached() - at_rest - point.nbytes) < measure.MIB
-        assert 14 < point.nbytes / sum(getattr(p, "ds_numel", p.numel()) for p in run.model.parameters()) + 2 < 20
-        del point
-        assert measure.uncached() - at_rest < measure.MIB
+    gc.disable()
+    point = snapshot(run.engine)
+    for _ in range(10):
+        point.restore()
+        run.steps = 5
+        run.train(1)
+    assert abs(measure.uncached() - at_rest - point.nbytes) < measure.MIB
+    assert 14 < point.nbytes / sum(getattr(p, "ds_numel", p.numel()) for p in run.model.parameters()) + 2 < 20
+    del point
+    assert measure.uncached() - at_rest < measure.MIB
 
 
 @zero2_and_zero3
@@ -97,14 +97,14 @@ def test_what_is_the_callers_stays(ranks):
     table.neg_()
     own = torch.full_like(model.norm.bias, 7)
     model.norm.bias.data = own
-    model.history.append("kept")
+    (history := model.history).append("kept")
     run.engine.optimizer.register_step_post_hook(lambda *_: calls.append(None))
 
     point.restore()
 
     assert model.gain.grad.equal(saved) and run.engine.optimizer.state[model.gain]["exp_avg"] is moment
     run.train(1)
-    assert gradient == 5 and (own == 7).all() and model.history == ["kept"] and calls
+    assert gradient == 5 and (own == 7).all() and (history, model.history) == (["kept"], []) and calls
     assert table[64] == 64 and table[65] == -65
 
 
@@ -156,7 +156,7 @@ def test_refusals_name_their_cause_and_change_nothing(ranks):
         with deepspeed.zero.GatheredParameters([run.model.embed.weight]), pytest.raises(OptionError, match="block"):
             call()
     run.model.extra = nn.Linear(2, 2)
-    with pytest.raises(OptionError, match="added, replaced"):
+    with pytest.raises(OptionError, match="'extra' has been added"):
         point.restore()
     del run.model.extra
     for options in ({"device": "cuda"}, {"device": None}, {"trainable_only": 1}, {"timeout": 0}):
@@ -262,7 +262,7 @@ def test_a_restore_that_was_cut_short_twice_can_be_repeated(ranks, stage):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(image.Writer, "write", interrupted)
             point.restore()
-        point.restore()
+        point.restore(all_generators=True)
         run.steps = 3
         assert course(run, 2) == expected, number
 

@@ -16,9 +16,9 @@ import torch.distributed as dist
 
 import deepspeed_clean
 from deepspeed_clean import DeepSpeedCleanError, DoesNotFitError, OptionError, SaveError, asleep, sleep, wake
-from deepspeed_clean.memory import available
+from deepspeed_clean.memory import available, parked
 
-from rig import measure
+from rig import gpu, measure
 from rig.faults import at_event, raising, within
 from rig.leaks import LARGE
 from rig.measure import MIB
@@ -251,3 +251,34 @@ def test_a_captured_cuda_graph_is_refused_and_someone_elses_is_not(ranks):
     run.model.graph = graph
     with pytest.raises(OptionError, match="a captured CUDA graph has the addresses"):
         sleep(run.engine)
+
+
+@two_ranks
+def test_waking_counts_the_ranks_on_this_host_that_still_sleep(ranks, tmp_path):
+    run, rank = Setup(2, offload="optimizer").trained(**LARGE), dist.get_rank()
+    sleep(run.engine, folder=tmp_path)
+    needed = sum(len(slot.values) for slot in parked.slots() if slot.home.device.type == "cpu")
+
+    def wake_with(room):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(available, "host_limits", lambda *_: {"host memory": int(room * needed)})
+            wake(run.engine)
+
+    from_all()
+    with pytest.raises(DoesNotFitError, match="Waking needs"):
+        wake_with(1.5)
+    for turn, room in enumerate((2.1, 1.1)):
+        from_all()
+        if rank == turn:
+            wake_with(room)
+    run.train(1)
+
+
+@pytest.mark.gpu
+def test_a_pool_that_sleeps_as_vllms_does_leaves_its_room_to_the_engine(ranks):
+    run = Setup(2).trained(**LARGE)
+    sleep(run.engine)
+    gpu.add_unmapped_pool(torch.cuda.mem_get_info()[1])
+    wake(run.engine)
+    deepspeed_clean.snapshot(run.engine, device="device")
+    run.train(1)

@@ -122,6 +122,21 @@ def test_a_new_engine_after_destroy_process_group(ranks, setup):
     assert losses[0] == losses[1]
 
 
+@one_and_two_ranks
+def test_a_sharded_model_starts_on_new_process_groups(ranks):
+    deepspeed_clean.patch()
+    losses = []
+    for has_new_world in (False, True):
+        run = Setup(3).trained()
+        run.engine.destroy(full=True, weights="sharded")
+        if has_new_world:
+            dist.destroy_process_group()
+            join_again()
+        losses.append(Setup(3).start(run.model).train(2))
+        deepspeed_clean.release(run.model)
+    assert losses[0] == losses[1]
+
+
 @pytest.mark.parametrize("ranks", [4])
 def test_mics_replicas_decide_together(ranks):
     need_module("deepspeed.runtime.zero.mics")

@@ -1,12 +1,10 @@
 """After a clean-up by hand, teardown works or refuses. It never reports success and leaves a broken model."""
 
-import gc
-
 import pytest
 import torch
 
 import deepspeed_clean
-from deepspeed_clean import DestroyedError, NoWeightsError, OptionError, TeardownError
+from deepspeed_clean import NoWeightsError, OptionError, TeardownError
 
 from rig import by_hand, state
 from rig.setups import STAGES, over
@@ -95,18 +93,6 @@ def test_a_step_that_silently_does_nothing_is_noticed(ranks, module, name, messa
         deepspeed_clean.release(run.engine)
     deepspeed_clean.release(run.engine)
     assert_weights(run.model, trained)
-
-
-def test_an_engine_whose_model_has_gone_says_so(ranks):
-    def train():
-        run = Setup(3).trained()
-        deepspeed_clean.release(run.engine)
-        return run.engine
-
-    engine = train()
-    gc.collect()
-    with pytest.raises(DestroyedError, match=r"with the trained weights, is gone.*Keep the model itself"):
-        _ = engine.module
 
 
 @pytest.mark.parametrize("patched", [False, True])

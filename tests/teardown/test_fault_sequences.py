@@ -40,7 +40,7 @@ FAULTS = {
     "stall": lambda: time.sleep(TIMEOUT + 0.5),
 }
 # Most of a teardown is local work on each parameter, so the parts that involve other ranks are drawn by themselves.
-PLACES = [PACKAGE, f"{PACKAGE}/ranks/", f"{PACKAGE}/ranks/gather", f"{PACKAGE}/teardown/recover"]
+PLACES = [PACKAGE, f"{PACKAGE}/ranks/", f"{PACKAGE}/weights/gather", f"{PACKAGE}/teardown/recover"]
 
 
 class Story:
@@ -48,6 +48,7 @@ class Story:
 
     def __init__(self, seed):
         self.random, self.model, self.events = random.Random(seed), None, {}
+        self.owed = []  # Faults that were aimed at a point which the teardown did not reach.
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
 
     def draw(self, name, choices):
@@ -77,7 +78,7 @@ class Story:
                 clean_up(run)
         mode = self.draw("mode", MODES[:-1] if master else MODES)
         with self.draw("ranks", [contextlib.nullcontext] * 5 + [self.out_of_step])():
-            for _ in range(self.draw("faulty calls", [0, 1, 1, 2])):
+            for _ in range(self.draw("faulty calls", [1] if self.owed else [0, 1, 1, 2])):
                 self.faulty_release(run, mode, master)
         self.finish(run, mode, master, expected)
 
@@ -105,13 +106,17 @@ class Story:
 
     def with_and_without_fault(self, call, events=4000):
         fault, failing = self.draw("fault", ["Ctrl-C", "out of memory"]), self.some_ranks()
-        with (
-            within(2 * TIMEOUT),
-            contextlib.suppress(KeyboardInterrupt, torch.OutOfMemoryError, DeepSpeedCleanError),
-            at_event(self.draw("at", range(1, events)) * (self.rank in failing), FAULTS[fault]),
-        ):
-            call(timeout=TIMEOUT)
-        from_all()
+        while events:
+            number = self.draw("at", range(1, events + 1))
+            with (
+                within(2 * TIMEOUT),
+                contextlib.suppress(KeyboardInterrupt, torch.OutOfMemoryError, DeepSpeedCleanError),
+                at_event(number * (self.rank in failing), FAULTS[fault]) as seen,
+            ):
+                call(timeout=TIMEOUT)
+            reached = max(from_all(len(seen) * (self.rank in failing)))
+            assert reached
+            events = 0 if reached >= number else reached  # If it has not fired, it gets an earlier point.
         call(timeout=60)
 
     def fail_in_training(self, run):
@@ -132,7 +137,8 @@ class Story:
 
     def faulty_release(self, run, mode, master):
         fault = self.draw("fault", ["Ctrl-C", "out of memory"] * 3 + ["stall"] * (self.ranks > 1))
-        failing, place, share = self.some_ranks(), self.draw("in", PLACES), self.random.random()
+        drawn = fault, self.some_ranks(), self.draw("in", PLACES), self.random.random()
+        fault, failing, place, share = self.owed.pop() if self.owed else drawn
         thing = run.engine if self.draw("release", ["engine", "model"]) == "engine" else run.model
         number = 1 + int(share * self.events.get((place, run.setup.stage == 3), 0))
         with (
@@ -142,7 +148,8 @@ class Story:
         ):
             deepspeed_clean.release(thing, weights=mode, master=master, timeout=TIMEOUT)
         print(f"at {seen[number - 1 : number]}")
-        from_all()
+        if not any(from_all(self.rank in failing and len(seen) >= number)):
+            self.owed.append((fault, failing, place, share * 0.8))
         if "destroyed" in repr(run.engine) and any(not param.numel() for param in self.model.parameters()):
             with pytest.raises(NoWeightsError):
                 self.model.state_dict()
@@ -167,6 +174,7 @@ class Story:
                 with at_event(0, None, place) as seen:
                     deepspeed_clean.release(engine, master=stage == 2)
                 self.events[place, stage == 3] = len(seen)
+                assert seen, f"a teardown runs nothing in {place}"
 
 
 @pytest.mark.parametrize(("ranks", "seed"), [(1 + seed % 3, seed) for seed in SEEDS])
@@ -177,7 +185,10 @@ def test_fault_sequences(ranks, seed):
     in_small_messages()
     story = Story(seed)
     story.count_events()
-    for _ in range(ENGINES):
+    for number in range(4 * ENGINES):
+        if number >= ENGINES and not story.owed:
+            break
         story.one_engine()
         if not seed % 4 and hasattr(getattr(story.model, "gain", None), "ds_tensor"):
             story.model = None  # Without patch(), the next engine would have to be like the last.
+    assert not story.owed, "these faults never fired"

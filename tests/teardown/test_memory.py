@@ -120,7 +120,7 @@ def test_no_collection_is_needed_even_to_free_the_model(ranks, setup, other_outp
 
     run.engine.destroy(full=True)
     references = [weakref.ref(each) for each in (*run.model.modules(), *run.model.parameters())]
-    run.model = None
+    run.model = run.engine = None
 
     assert gc.get_stats()[2]["collections"] == collections
     assert not [reference() for reference in references if reference() is not None]

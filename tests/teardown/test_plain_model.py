@@ -116,6 +116,28 @@ def test_leaf_marks_and_external_parameters_stay_only_if_the_user_set_them(ranks
     state.assert_same(before, state.of_model(model))
 
 
+class Borrowing(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.borrowed = [weight]
+        deepspeed.zero.register_external_parameter(self, weight)
+
+    def forward(self, x):
+        return x @ self.borrowed[0]
+
+
+def test_without_the_patch_the_external_parameters_stay_that_zero_3_cannot_find(ranks):
+    setup = Setup(3, zero={"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0})
+    model = setup.model()
+    model.layers.append(Borrowing(model.layers[0].weight))
+    model.register_forward_hook(lambda module, _, loss: loss + module.layers[1].bias.sum())  # It finds this one.
+    before_keys = set(vars(model))
+    for _ in range(2):
+        deepspeed_clean.release(setup.trained(model).engine)
+        assert [id(param) for _, param in model.layers[-1].ds_external_parameters()] == [id(model.layers[0].weight)]
+        assert vars(model).keys() == before_keys
+
+
 @over(
     Setup(
         2,

@@ -16,10 +16,10 @@ from rig.training import Setup, device, step, weights
 WIDTH = 128
 
 
-def four_bit(storage):
+def four_bit(storage, **more):
     bnb = pytest.importorskip("bitsandbytes")
     options = {"quant_type": "nf4", "quant_storage": storage, "compute_dtype": torch.bfloat16}
-    return bnb.nn.Linear4bit(WIDTH, WIDTH, bias=False, **options).to(device())
+    return bnb.nn.Linear4bit(WIDTH, WIDTH, bias=False, **options, **more).to(device())
 
 
 def eight_bit():
@@ -185,17 +185,33 @@ def test_evaluating_does_not_reorder_a_sharded_4_bit_weight(ranks, kind):
     assert model.base.support_avx512bf16_for_cpu
 
 
-def test_shards_that_bitsandbytes_has_reordered_are_not_saved(ranks, tmp_path):
+def repack(layer):
+    """What evaluating does on a CPU with AVX512-BF16."""
+    convert = getattr(pytest.importorskip("bitsandbytes.functional"), "_convert_weight_packed_for_cpu", None)
+    if device().type != "cpu" or convert is None:
+        pytest.skip("bitsandbytes does not repack here")
+    layer.support_avx512bf16_for_cpu = False
+    with deepspeed.zero.GatheredParameters([layer.weight]):
+        layer.weight.data = convert(layer.weight.data, layer.weight.quant_state)[0]
+
+
+@zero2_and_zero3
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_weight_that_bitsandbytes_has_reordered_is_repaired_or_refused(ranks, tmp_path, stage, is_nested):
     model = Adapted("4-bit in bf16")
-    if device().type != "cpu" or not model.base.support_avx512bf16_for_cpu:
-        pytest.skip("needs a CPU with AVX512-BF16")
-    engine = train(model, Setup(3))
-    evaluated(engine)
+    model.base = four_bit(torch.bfloat16, compress_statistics=is_nested).requires_grad_(False)
+    engine = train(model, Setup(stage))
+    expected = engine(inputs()).detach()
+    repack(model.base)
 
-    with pytest.raises(deepspeed_clean.OptionError, match=r"repacked 'base\.weight'"):
-        deepspeed_clean.save_weights(engine, tmp_path / "saved")
+    if stage == 3:
+        with pytest.raises(deepspeed_clean.OptionError, match=r"repacked 'base\.weight'"):
+            deepspeed_clean.save_weights(engine, tmp_path)
+        deepspeed_clean.release(engine)
+    deepspeed_clean.save_weights(model, tmp_path)
+    deepspeed_clean.load_weights(model, tmp_path)
 
-    assert not (tmp_path / "saved").exists()
+    torch.testing.assert_close(model(inputs()), expected, atol=0.03, rtol=0)
 
 
 @one_and_two_ranks

@@ -28,8 +28,11 @@ def weights_in(folder: Path, load: Callable[[Path], Mapping[str, Any]]) -> Itera
     ranks = range(first["dp_world_size"])
     models = [first, *(load(folder / _PER_RANK.format(rank)) for rank in ranks[1:])]
     yield from ((name, first["module"][name]) for name in first["buffer_names"])
+    trained = {name for shapes in first["param_shapes"] or () for name in shapes}
     for name, shape in (first.get("frozen_param_shapes") or {}).items():
-        yield name, _joined(name, [each["frozen_param_fragments"][name] for each in models], shape)
+        if name not in trained:  # One that was frozen after the engine had started is in both.
+            yield name, _joined(name, [each["frozen_param_fragments"][name] for each in models], shape)
+    yield from ((name, state) for name, state in first["module"].items() if name.endswith("_extra_state"))
     precision = "bf16_" * any(folder.glob("bf16_*"))
     paths = (folder / f"{precision}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in ranks)
     flats = [load(path)["optimizer_state_dict"]["fp32_flat_groups"] for path in paths]

@@ -8,7 +8,7 @@ import torch
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
 from .. import closures
-from ..model import parameters
+from ..model import fp8, parameters
 from ..zero3 import partitions
 from . import anatomy
 
@@ -41,10 +41,11 @@ def _wraps(owner: Any, optimizer: Any) -> bool:
 
 
 def _restore_shards(variables: dict[str, Any]) -> None:
-    """ZeRO-3 empties its shards into one host buffer, and only then asks for the device memory to hold them."""
+    """ZeRO-3 empties its shards into one buffer, on the device or the host, before it points them at their places."""
+    buffer = variables.get("device_buffer", variables.get("cpu_buffer"))
     for shard, offset, numel in variables.get("tensor_infos", ()):
-        if shard.numel() != numel:
-            shard.data = variables["cpu_buffer"].narrow(0, offset, numel)
+        if buffer is not None and shard.numel() != numel:
+            shard.data = buffer.narrow(0, offset, numel)
 
 
 def _restore_flat_group(optimizer: Any, flat: torch.Tensor | None) -> None:
@@ -58,7 +59,7 @@ def _restore_flat_group(optimizer: Any, flat: torch.Tensor | None) -> None:
     emptied = any("cpu_data" not in vars(p) and p.shape != shape for p, shape in zip(params, shapes, strict=True))
     for param in state["bit16_groups"][index]:
         if "cpu_data" in vars(param):
-            param.data = vars(param).pop("cpu_data")
+            fp8.assign(param, vars(param).pop("cpu_data"))
     if emptied:
         if len(state["bit16_groups_flat"]) == index:
             state["bit16_groups_flat"].append(flat)

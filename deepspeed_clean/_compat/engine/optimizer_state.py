@@ -1,14 +1,19 @@
 """What an engine's optimizer has learnt apart from the master weights, and making it forget that."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
-from . import anatomy, features
+from . import anatomy, features, roles
 
 # Their state is all in `state`, and is made in the first step. Adagrad is the exception.
 _KNOWN_PACKAGES = ("torch.optim.", "deepspeed.ops.", "bitsandbytes.", "transformers.", "apex.")
+_GRADIENTS = (
+    *("averaged_gradients", "all_grad_tensors", "accumulated_grads_in_cpu", "grad_partitions_flat_buffer"),
+    *("norm_for_param_grads", "inf_or_nan_tracker"),
+)
 
 
 def _optimizers(engine: Any) -> list[Any]:
@@ -35,6 +40,32 @@ def unknown_kinds(engine: Any) -> list[str]:
     """The optimizers that may keep state somewhere else."""
     kinds = {type(each) for each in _optimizers(engine)}
     return sorted(kind.__name__ for kind in kinds if not kind.__module__.startswith(_KNOWN_PACKAGES))
+
+
+def drop_gradients(engine: Any) -> None:
+    """Forget the gradients since the last step. Buffers are zeroed and not removed, since a step may come next."""
+    if not anatomy.trains(engine):
+        return
+    wrapper = anatomy.wrapper_of(engine)
+    for param in anatomy.parameters_stepped(engine):
+        param.grad = None
+    if wrapper:
+        engine.optimizer.zero_grad()
+    offloaded = [master.grad for master, _ in roles.masters(engine)]
+    for gradient in _tensors_in([offloaded, *map(wrapper.get, _GRADIENTS)]):
+        gradient.detach().zero_()
+    norms = wrapper.get("norm_for_param_grads", {})
+    norms.update({key: 0.0 for key, norm in norms.items() if not torch.is_tensor(norm)})
+    if "local_overflow" in wrapper:
+        wrapper["local_overflow"] = False
+
+
+def _tensors_in(held: Any) -> Iterator[torch.Tensor]:
+    if isinstance(held, torch.Tensor):
+        yield held
+    elif isinstance(held, dict | list | tuple):
+        for each in held.values() if isinstance(held, dict) else held:
+            yield from _tensors_in(each)
 
 
 def reset(engine: Any) -> None:

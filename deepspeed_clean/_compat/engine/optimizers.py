@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ..model import fp8
+
 MASTER_NAMES = _ZERO3, _ZERO12, _BF16, _FUSED, _UNFUSED = (
     "fp32_partitioned_groups_flat",
     "single_partition_of_fp32_groups",
@@ -41,7 +43,7 @@ def master_parts(wrapper: dict[str, Any]) -> Iterator[Part]:
         yield from map(Part, wrapper["fp16_groups"], wrapper[name])
     elif name == _UNFUSED:
         for params, copies in zip(wrapper["fp16_groups"], wrapper[name], strict=False):
-            yield from (Part([param], copy.data) for param, copy in zip(params, copies, strict=True))
+            yield from (Part([param], fp8.values_of(copy).data) for param, copy in zip(params, copies, strict=True))
     else:
         # `_hp_mapping` is no guide: it ignores the order that `round_robin_gradients` gives the flat buffer.
         groups = wrapper["round_robin_bit16_groups" if name == _ZERO12 else "bf16_groups"]

@@ -1,19 +1,25 @@
 """Where an engine keeps what decides its later training, and what among that is only machinery."""
 
+import dataclasses
 import functools
 import math
 import re
+from argparse import Namespace
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from enum import Enum
-from types import ModuleType
+from numbers import Number
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.runtime import lr_schedules
 from deepspeed.runtime.activation_checkpointing import checkpointing
 from torch import nn
 
+from ... import heap
 from .. import closures
 from ..model import quantized
 from ..zero3 import nvme, partitions
@@ -26,7 +32,6 @@ _OF_ENGINES = (
     *("_global_grad_norm", "losses", "enable_backward_allreduce", "pipeline_enable_backward_allreduce"),
     *("progressive_layer_drop", "curriculum_scheduler_legacy", "random_ltd_scheduler", "block_eigenvalue"),
 )
-OF_MODULES = ("training", "_buffers", "_non_persistent_buffers_set")
 OF_TENSORS = (
     *("ds_tensor", "ds_quant_scale", "grad_accum", "_hp_mapping", "_hp_grad", "stale", "ds_grad_is_ready"),
     *("quant_state", "CB", "SCB"),
@@ -50,6 +55,8 @@ _SCRATCH = frozenset(
         "temp_grad_buffer_for_gpu_offload",
     }
 )
+_DATA = (type(None), Number, str, bytes, torch.Tensor, torch.dtype, torch.device, np.ndarray, np.generic)
+_HOOK_RECORDS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 _NEGLIGIBLE = 2**-30  # A power of beta that is lost when it is taken from 1 in fp32.
 
 
@@ -72,13 +79,49 @@ def is_scratch(holder: Any, name: str) -> bool:
     return name in _SCRATCH or (name == "buffer" and type(holder).__name__ in ("IPGBucket", "IPGBucketZ3"))
 
 
-def holds_state(thing: Any, is_deep: bool) -> bool:
+def belongs_to_hooks(name: str, value: Any) -> bool:
+    """Return whether a module's attribute is about its hooks, which stay as they are."""
+    return name in _HOOK_RECORDS or type(value) is torch.utils.hooks.RemovableHandle
+
+
+def holds_state(thing: Any) -> bool:
+    """Return whether the attributes of an object that an engine refers to decide its training."""
     kind = type(thing)
-    if issubclass(kind, _STATEFUL):
+    is_deepspeeds = closures.is_deepspeeds(kind) and not _MACHINERY.search(kind.__module__)
+    return issubclass(kind, _STATEFUL) or (is_deepspeeds and has_attributes(thing))
+
+
+def has_attributes(thing: Any) -> bool:
+    if issubclass(type(thing), _STATEFUL):
         return True
-    if issubclass(kind, _NEVER_STATEFUL) or callable(thing) or type(getattr(thing, "__dict__", None)) is not dict:
+    if issubclass(type(thing), _NEVER_STATEFUL) or callable(thing):
         return False
-    return is_deep or (closures.is_deepspeeds(kind) and not _MACHINERY.search(kind.__module__))
+    return type(getattr(thing, "__dict__", None)) is dict
+
+
+def is_record(thing: Any) -> bool:
+    """Return whether an object that a module refers to holds only values, such as a configuration or statistics.
+
+    Any other may lead to the whole program: to a Trainer, a data loader or another engine's optimizer.
+    """
+    kind = type(thing)
+    if issubclass(kind, _STATEFUL) or closures.is_deepspeeds(kind) or not has_attributes(thing):
+        return False
+    is_declared = dataclasses.is_dataclass(kind) or issubclass(kind, SimpleNamespace | Namespace)
+    return is_declared or kind.__name__.endswith("Config") or _is_data(vars(thing), depth=3)
+
+
+def _is_data(value: Any, depth: int) -> bool:
+    if type(value) in (dict, list, tuple, set, deque):
+        items = value.values() if type(value) is dict else value
+        return depth > 0 and all(_is_data(each, depth - 1) for each in items)
+    return issubclass(type(value), _DATA)
+
+
+def scheduler_classes() -> list[type]:
+    """Return the known ones, and those of libraries such as timm, which derive from none of them."""
+    named = (kind for kind in heap.with_subclasses([object]) if re.search("Schedule|LR$", kind.__name__))
+    return [*SCHEDULERS, *(kind for kind in named if hasattr(kind, "step") and not issubclass(kind, nn.Module))]
 
 
 def uses_nvme(engine: Any) -> bool:

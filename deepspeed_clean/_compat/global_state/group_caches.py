@@ -62,8 +62,13 @@ def forget_hpz_group() -> None:
     setattr(groups, _HPZ, None)
 
 
+def backend() -> object:
+    """Return the object that `deepspeed.init_distributed` has made, or None."""
+    return sys.modules["deepspeed.comm.comm"].cdb
+
+
 def has_had_a_world() -> bool:
-    return sys.modules["deepspeed.comm.comm"].cdb is not None
+    return backend() is not None
 
 
 def cached() -> set[dist.ProcessGroup]:

@@ -55,6 +55,34 @@ def remember_user_settings(engine: Any, model: nn.Module) -> None:
     vars(engine)[_REMEMBERED_ON_PARAMETERS] = parameters.user_attributes(model.parameters())
 
 
+def remembers_user_settings(engine: Any) -> bool:
+    return _REMEMBERED in vars(engine)
+
+
+def users_external_parameters(module: nn.Module) -> dict[str, Any]:
+    """Return the attributes that keep the external parameters which the next engine would not find by itself.
+
+    Without `patch()`, nothing says who registered one. ZeRO-3 registers each that a forward pass returns, or reads
+    from a child module, and does so again under the next engine.
+    """
+    state = vars(module)
+    if not state.get("_external_params"):
+        return {}
+    held = {id(each) for value in state.values() for each in (value if type(value) in (list, tuple) else [value])}
+    found_again = set(map(id, module.parameters())) - held
+    kept = {
+        key: param
+        for key, param in state["_external_params"].items()
+        if id(param) not in found_again and not vars(param).get("is_external_param")
+    }
+    return {name: state[name] for name in _EXTERNAL} | {"_external_params": kept} if kept else {}
+
+
+def machinery_of(module: nn.Module) -> Collection[str]:
+    """Return the attributes in which an engine keeps its own records on a module."""
+    return (*_ZERO3, *_EXTERNAL, _LEAF, *_NUMBER) if has_zero3_engine(module) else ()
+
+
 def user_attributes(engine: Any) -> dict[Any, dict[str, Any]]:
     return vars(engine).get(_REMEMBERED_ON_PARAMETERS, {})  # type: ignore[no-any-return]
 

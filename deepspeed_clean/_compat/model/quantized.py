@@ -8,24 +8,32 @@ import torch
 from torch import nn
 
 from .. import pytorch
+from . import fp8
 
 _INT8_COPY = "CB"  # In bitsandbytes' 8-bit layers the weight itself, under another name.
 _SIGNS = ("quant_state", _INT8_COPY)
+_PACKED_DTYPES = (torch.int8, torch.uint8, torch.int32)
+_REPACKED = "packing_format_for_cpu"
 MAY_REPACK = "support_avx512bf16_for_cpu"  # Of bitsandbytes' 4-bit layers.
 
 
 def _is_quantized(module: nn.Module) -> bool:
-    """bitsandbytes marks the layer or its weight, GPTQ and AWQ have a `qweight`, and torchao wraps the weight."""
-    if vars(module).get("quant_state") is not None or "qweight" in module._buffers:
+    """bitsandbytes marks the layer or its weight, and torchao wraps the weight. Others are known by their tensors."""
+    if vars(module).get("quant_state") is not None:
         return True
+    tensors = {name: t for name, t in (*module._parameters.items(), *module._buffers.items()) if t is not None}
+    has_scales = any("scale" in name for name in tensors)
     return any(
-        name == "qweight" or (param is not None and type(param) is not nn.Parameter and _is_packed(param))
-        for name, param in module._parameters.items()
+        name.startswith(("qweight", "weight_scale"))
+        or (tensor.dtype.itemsize == 1 and tensor.is_floating_point())
+        or (has_scales and tensor.dtype in _PACKED_DTYPES)
+        or (name in module._parameters and type(tensor) is not nn.Parameter and _is_packed(tensor))
+        for name, tensor in tensors.items()
     )
 
 
 def _is_packed(param: torch.Tensor) -> bool:
-    return any(sign in vars(param) for sign in _SIGNS) or not pytorch.is_ordinary(param)
+    return any(sign in vars(param) for sign in _SIGNS) or not pytorch.is_ordinary(fp8.values_of(param))
 
 
 def layers_among(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -34,7 +42,8 @@ def layers_among(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 def never_cast(layers: list[nn.Module]) -> set[torch.Tensor]:
     """Packed weights, and the scales that the layers' kernels expect in one dtype."""
-    return {t for t in (*pytorch.parameters_of(layers), *pytorch.buffers_of(layers)) if not t.requires_grad}
+    named = (pair for layer in layers for pair in (*layer._parameters.items(), *layer._buffers.items()))
+    return {t for name, t in named if t is not None and (not t.requires_grad or "scale" in name)}
 
 
 def _states(layer: nn.Module) -> list[Any]:
@@ -83,9 +92,29 @@ def is_bitsandbytes(layer: nn.Module) -> bool:
     return any(kind.__module__.startswith("bitsandbytes.") for kind in type(layer).__mro__)
 
 
-def is_repacked(weight: torch.Tensor) -> bool:
-    """Whether bitsandbytes has reordered it for a CPU's kernel. `state_dict()` changes it back."""
-    return bool(getattr(vars(weight).get("quant_state"), "packing_format_for_cpu", False))
+def is_repacked_unlike_its_shard(weight: Any) -> bool:
+    """Return whether bitsandbytes has reordered a ZeRO-3 weight's scales for a CPU's kernel since it was sharded."""
+    state: Any = vars(weight).get("quant_state")
+    return getattr(state, _REPACKED, False) and tuple(weight.ds_shape) != _repacked_shape(state)
+
+
+def _repacked_shape(state: Any) -> tuple[int, int]:
+    return state.shape[0], state.shape[1] // 2
+
+
+def undo_repacking(weight: Any) -> None:
+    """Put a 4-bit weight and its scales back in their first order. The scales stay rounded to bf16."""
+    state: Any = vars(weight).get("quant_state")
+    if getattr(state, _REPACKED, False):
+        inverse = sys.modules["bitsandbytes"].functional._convert_weight_packed_for_cpu_inverse
+        if "ds_tensor" not in vars(weight):
+            weight.data = inverse(weight.data, state)[0]
+        elif is_repacked_unlike_its_shard(weight):
+            inverse(torch.zeros(_repacked_shape(state), dtype=torch.uint8, device="cpu"), state)
+            weight.data = weight.ds_tensor.new_empty(0)
+    # The inverse, which `state_dict()` calls too, leaves the scales transposed unless they are nested.
+    if getattr(state, _REPACKED, None) is False and state.absmax.dim() == 2:
+        state.absmax = state.absmax.T.reshape(-1).float()
 
 
 def _row_scales(layer: Any) -> torch.Tensor:

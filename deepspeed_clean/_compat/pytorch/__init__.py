@@ -87,6 +87,13 @@ def replace_tensors(modules: Iterable[nn.Module], replacements: Mapping[torch.Te
                     table[name] = replacements[value]
 
 
+def with_methods(module: nn.Module, **methods: Callable[..., Any]) -> Any:
+    """Return a stand-in with the module's children and attributes, and with these methods in place of its own."""
+    stand_in = object.__new__(type(module))
+    vars(stand_in).update(vars(module), **methods)
+    return stand_in
+
+
 def shrink_attributes(thing: torch.Tensor | nn.Module) -> None:
     """A dictionary keeps its size when entries go, and ZeRO-3 adds a kilobyte to each parameter's and module's."""
     object.__setattr__(thing, "__dict__", dict(vars(thing).items()))

@@ -87,6 +87,17 @@ def initializer(param: Any) -> Any:
     return next((found for _, found in closures.cells(param.all_gather, 0) if isinstance(found, Init)), None)
 
 
+def move_to_new_world(param: Any) -> bool:
+    """Give a shard whose process group has been destroyed the default one. Return False if it does not fit."""
+    for state in (vars(param), getattr(initializer(param), "__dict__", {})):
+        for name, group in list(state.items()):
+            if type(group) is dist.ProcessGroup and not distributed.is_alive(group):
+                if (group.size(), group.rank()) != (dist.get_world_size(), dist.get_rank()):
+                    return False
+                state[name] = dist.group.WORLD
+    return True
+
+
 def is_quantized(param: Any) -> bool:
     return hasattr(param.ds_tensor, "ds_quant_scale")
 
@@ -198,6 +209,11 @@ def left_gathered(params: Iterable[Any]) -> list[Any]:
 
 def is_persistent(param: Any) -> bool:
     return bool(param.ds_persist)
+
+
+def has_no_replicas(param: Any) -> bool:
+    """Return whether each element of the parameter rests on one rank only."""
+    return is_partitioned(param) and not is_persistent(param) and not replica_groups([param])
 
 
 def is_in_use(param: Any) -> bool:

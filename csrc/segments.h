@@ -1,7 +1,7 @@
 // Sums the segments of a caching allocator, and joins their blocks to owners by address.
 //
 // It needs neither PyTorch nor CUDA: a segment is any type with the fields of c10's SegmentInfo that are read here.
-// deepspeed_clean/memory/summaries.py is its twin in Python, and the tests hold the two to the same results.
+// deepspeed_clean/memory/allocator.py has its twin in Python, and the tests hold the two to the same results.
 #pragma once
 
 #include <algorithm>

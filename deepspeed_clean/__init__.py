@@ -1,7 +1,7 @@
 """Control of a DeepSpeed engine's memory: end it, pause it, roll it back, move its weights, and explain it."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .errors import (
     DeepSpeedCleanError,
@@ -25,15 +25,16 @@ from .reports import (
 )
 
 if TYPE_CHECKING:
-    from .diagnose.by_role import memory_report
+    from .diagnose.by_role import live_engines, memory_report
     from .diagnose.by_segment import segments
     from .diagnose.holders import find_holders
-    from .diagnose.listing import live_engines
     from .fixes import patch, unpatch
-    from .moving import asleep, iter_weights, load_weights, save_weights, sleep, snapshot, wake
-    from .releasing import release
     from .scoping import scope
+    from .sleeping import asleep, sleep, wake
+    from .snapshots import snapshot
+    from .teardown import release
     from .watching import watch
+    from .weights import iter_weights, load_weights, save_weights
 
 __version__ = "0.1.0"
 
@@ -75,25 +76,25 @@ __all__ = [
 # Importing DeepSpeed takes seconds and picks an accelerator, so these load on first use.
 _LAZY = {
     "find_holders": ".diagnose.holders",
-    "live_engines": ".diagnose.listing",
+    "live_engines": ".diagnose.by_role",
     "memory_report": ".diagnose.by_role",
     "segments": ".diagnose.by_segment",
-    "iter_weights": ".moving",
-    "load_weights": ".moving",
-    "save_weights": ".moving",
-    "snapshot": ".moving",
-    "sleep": ".moving",
-    "wake": ".moving",
-    "asleep": ".moving",
+    "iter_weights": ".weights",
+    "load_weights": ".weights",
+    "save_weights": ".weights",
+    "snapshot": ".snapshots",
+    "sleep": ".sleeping",
+    "wake": ".sleeping",
+    "asleep": ".sleeping",
     "patch": ".fixes",
     "unpatch": ".fixes",
-    "release": ".releasing",
+    "release": ".teardown",
     "scope": ".scoping",
     "watch": ".watching",
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import_module("deepspeed")  # First, because under `deepspeed-clean run` this calls `patch()`.

@@ -1,6 +1,10 @@
 """What the package raises and warns."""
 
-from typing import Any
+import sys
+import warnings
+
+# The packages through which a user's call reaches this one.
+_LIBRARIES = {"accelerate", "contextlib", "deepspeed", "deepspeed_clean", "peft", "torch", "transformers", "trl"}
 
 
 class DeepSpeedCleanError(RuntimeError):
@@ -33,7 +37,7 @@ class NoWeightsError(DeepSpeedCleanError):
 class TeardownError(DeepSpeedCleanError):
     """A step of teardown failed. The weights are safe, and calling again finishes the job."""
 
-    def __init__(self, message: str, report: Any = None) -> None:
+    def __init__(self, message: str, report: object = None) -> None:
         super().__init__(message)
         self.report = report  # A `TeardownReport`, or None if nothing was released.
 
@@ -44,3 +48,11 @@ class SaveError(DeepSpeedCleanError, OSError):
 
 class DeepSpeedCleanWarning(UserWarning):
     """The package did something other than what the caller probably expects."""
+
+
+def warn(message: str) -> None:
+    """Issue a `DeepSpeedCleanWarning` that points at the user's own line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DeepSpeedCleanWarning, stacklevel=level)

@@ -40,7 +40,7 @@ class Registry:
     def __init__(self, *classes: type, older: Callable[[], object] = lambda: None) -> None:
         """`older` gives an object that was made before any instance, or None."""
         self._classes, self._older = classes, older
-        self._known: weakref.WeakValueDictionary[int, Any] | None = None
+        self._known: weakref.WeakValueDictionary[int, object] | None = None
 
     @property
     def is_kept(self) -> bool:
@@ -48,14 +48,14 @@ class Registry:
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """Inside this block, each new instance must be passed to `add`."""
+        """Keep the registry during this block, in which each new instance must be passed to `add`."""
         self._known = weakref.WeakValueDictionary({id(each): each for each in self.all()})
         try:
             yield
         finally:
             self._known = None
 
-    def add(self, instance: Any) -> None:
+    def add(self, instance: object) -> None:
         if self._known is not None:
             self._known[id(instance)] = instance
 
@@ -72,7 +72,7 @@ class Registry:
 
 
 def without_garbage(find: Callable[[], T], may_be_garbage: Callable[[T], object] = bool) -> T:
-    """What `find` returns. If that is not empty, `gc.collect()` runs and `find` is asked again.
+    """Return what `find` returns. If that is not empty, run `gc.collect()` and ask `find` again.
 
     Ranks collect at different times, so an object that only awaits collection would make them disagree.
     """

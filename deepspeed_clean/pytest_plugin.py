@@ -28,7 +28,7 @@ def _settings(item: pytest.Item) -> dict[str, Any] | None:
         return None
     if marker.args or marker.kwargs.keys() - _DEFAULTS.keys():
         pytest.fail(f"The {_MARKER} marker takes only the keywords {', '.join(_DEFAULTS)}.", pytrace=False)
-    settings: dict[str, Any] = {**_DEFAULTS, **marker.kwargs}
+    settings: dict[str, object] = {**_DEFAULTS, **marker.kwargs}
     limit = settings["limit_mib"]
     if isinstance(limit, bool) or not isinstance(limit, (int, float)) or not limit >= 0:
         pytest.fail(f"limit_mib must be a number of at least 0, not {limit!r}.", pytrace=False)
@@ -37,7 +37,7 @@ def _settings(item: pytest.Item) -> dict[str, Any] | None:
 
 @pytest.fixture(autouse=True)
 def _deepspeed_clean_fixture_engines(request: pytest.FixtureRequest) -> Iterator[None]:
-    """Releases the engines that a marked test's own fixtures make. Those of a wider scope are made before this."""
+    """Release the engines that a marked test's own fixtures make. Those of a wider scope are made before this."""
     if (settings := _settings(request.node)) is None:
         yield
     else:

@@ -5,18 +5,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from threading import get_ident
-from typing import Any
+
+from torch import nn
 
 from . import fixes
-from .engines import CONSTRUCTION, Call, registry
+from .distributed import DEFAULT_TIMEOUT
+from .engine.events import CONSTRUCTION, MethodCall
+from .engine.view import Engine, State, unreleased
 from .integrations import owners
-from .ranks import DEFAULT_TIMEOUT
 from .reports import TeardownReport
-from .teardown.after_error import release_after_error
 from .teardown.options import Options, Weights, validate
-from .teardown.runner import tear_down
+from .teardown.runner import release_after_error, tear_down
 
-_waiting: dict[int, list[Any]] = {}  # For each open block, the engines that it will release.
+_waiting: dict[int, list[Engine]] = {}  # For each open block, the engines that it will release.
 
 
 @contextmanager
@@ -29,17 +30,17 @@ def scope(
     If an exception ends the block, no collective runs: on several ranks, ZeRO-3 weights stay sharded.
     """
     options, thread = validate(weights, False, timeout), get_ident()
-    made: list[Any] = []
-    ever_made: weakref.WeakSet[Any] = weakref.WeakSet()
+    made: list[Engine] = []
+    ever_made: weakref.WeakSet[nn.Module] = weakref.WeakSet()
     reports: list[TeardownReport] = []
 
     @contextmanager
-    def collect(call: Call) -> Iterator[None]:
+    def collect(call: MethodCall) -> Iterator[None]:
         _forget_released()
         yield
         if get_ident() == thread:
             made.append(call.engine)
-            ever_made.add(call.engine)
+            ever_made.add(call.engine.raw)
 
     with ExitStack() as undo:
         undo.enter_context(fixes.patched())
@@ -52,20 +53,28 @@ def scope(
             yield reports
             _release_all(made, options, reports)
         except BaseException:
-            for engine in registry.unreleased(list(made)):
+            for engine in _still_unreleased(made):
                 release_after_error(engine, options.weights)
             raise
         finally:
-            owners.release_those_of(ever_made.__contains__)
+            owners.release_those_of(lambda engine: engine.raw in ever_made)
 
 
 def _forget_released() -> None:
-    """A destroyed engine may be all that keeps its model alive, so a block does not hold it to the end."""
+    """Stop holding the engines that have been released.
+
+    A destroyed engine may be all that keeps its model alive, so a block does not hold it to the end.
+    """
     for made in _waiting.values():
-        made[:] = registry.unreleased(made)
+        made[:] = unreleased(made)
 
 
-def _release_all(made: list[Any], options: Options, reports: list[TeardownReport]) -> None:
+def _release_all(made: list[Engine], options: Options, reports: list[TeardownReport]) -> None:
     # Oldest first: an engine leaves the weights to a successor on the same model.
-    for engine in registry.unreleased(list(made)):
-        reports.append(tear_down(engine, weights=options.weights, timeout=options.timeout))
+    for engine in _still_unreleased(made):
+        reports.append(tear_down(engine.raw, options))
+
+
+def _still_unreleased(made: list[Engine]) -> Iterator[Engine]:
+    """Yield each engine that the teardowns of those before it have left."""
+    return (engine for engine in list(made) if engine.state is not State.RELEASED)

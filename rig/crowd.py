@@ -6,7 +6,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from deepspeed_clean.ranks import RankAgreement
+from deepspeed_clean.distributed import RankAgreement
 
 from . import stores
 

@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import deepspeed_clean
-from deepspeed_clean.weights import gather
+from deepspeed_clean.shards import gather
 
 PACKAGE = str(Path(deepspeed_clean.__file__).parent)
 SLACK = 8  # Seconds beyond a timeout: the waits that follow it, on a machine that is busy with other tests.

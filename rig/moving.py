@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 import deepspeed_clean
-from deepspeed_clean.moving import folders
-from deepspeed_clean.weights import buckets
+from deepspeed_clean.weights import folders, stream
 
 from . import measure, training
 
@@ -39,7 +38,7 @@ class Scaled(nn.Module):
 
 def in_small_pieces(bucket=12_000, file=20_000):
     """So that a small model takes many buckets and files, and some tensors are larger than either."""
-    buckets.BYTES = buckets._LARGEST_MESSAGE_ON_DEVICE = bucket
+    stream.BUCKET_BYTES = stream._LARGEST_MESSAGE_ON_DEVICE = bucket
     folders.FILE_BYTES = file
 
 

@@ -1,10 +1,20 @@
 """Compiles the DeepSpeed operators that the tests use, which takes minutes, so that no test has to wait for that."""
 
-from deepspeed.accelerator import get_accelerator
+import multiprocessing
+import os
+import sysconfig
 
-from . import ranks  # noqa: F401 - it puts ninja on the PATH
+NAMES = ("AsyncIOBuilder", "CPUAdamBuilder", "PinMemoryBuilder", "FusedAdamBuilder")
+
+
+def build(name):
+    from deepspeed.accelerator import get_accelerator
+
+    if (builder := get_accelerator().create_op_builder(name)).is_compatible():
+        builder.load(verbose=False)
+
 
 if __name__ == "__main__":
-    for name in ("AsyncIOBuilder", "CPUAdamBuilder", "PinMemoryBuilder"):
-        if (builder := get_accelerator().create_op_builder(name)).is_compatible():
-            builder.load(verbose=False)
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])  # For ninja.
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        pool.map(build, NAMES, chunksize=1)

@@ -40,9 +40,10 @@ _DEEPSPEED = [
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.superoffload.superoffload_stage3",
     "deepspeed.runtime.zero.muon.muon_optimizer",
-    "deepspeed_clean.moving",
-    "deepspeed_clean.releasing",
     "deepspeed_clean.scoping",
+    "deepspeed_clean.sleeping",
+    "deepspeed_clean.snapshots",
+    "deepspeed_clean.weights",
     "deepspeed_clean.watching",
 ]
 _IF_IN_USE = {"hypothesis": [], "lightning": []}

@@ -167,7 +167,7 @@ def work_around_gloo():
         optimizer = deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer
         optimizer.step = torch.no_grad()(optimizer.step)
 
-    if partitions.waits_only_for_last_gather():
+    if partitions.WAITS_ONLY_FOR_LAST_GATHER:
         gather = deepspeed.zero.Init._allgather_params_coalesced
 
         def gather_and_finish(*args, **kwargs):

@@ -1,12 +1,15 @@
 """A test that takes the `ranks` fixture runs in that many fresh processes: one, unless it is parametrized.
 
 If it also takes `joining`, that function makes the process group.
+
+Of a test's cases, a part runs that has every pair of values. `@pytest.mark.sample(n)` runs only n of those.
 """
 
 import inspect
 
 import pytest
 
+from rig import matrix
 from rig import ranks as runner
 
 
@@ -26,6 +29,7 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="run every case of each parametrized test")
     parser.addoption("--one-case", action="store_true", help="run only the last case of each parametrized test")
 
 
@@ -38,6 +42,8 @@ def pytest_collection_modifyitems(config, items):
     yield  # -k and -m choose first.
     if config.getoption("one_case"):
         items[:] = {item.nodeid.partition("[")[0]: item for item in items}.values()
+    elif not config.getoption("all_cases"):
+        items[:] = matrix.covering(items)
 
 
 def pytest_runtest_setup(item):

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 import deepspeed_clean
+from deepspeed_clean.fixes import FIXES
 
 from benchmarks import tables
+from rig import refusals
 from rig.training import Setup
 
 ROOT = Path(__file__).parents[1]
@@ -80,9 +82,18 @@ def test_a_snippet_runs_and_does_its_job(ranks, tmp_path, snippet):
 
 
 def test_the_benchmarks_tables_are_the_saved_results():
-    page = tables.PAGE.read_text()
+    page = "".join(each.read_text() for each in tables.PAGES)
     assert tables.filled(page) == page, "run python -m benchmarks.tables"
     assert {path.stem for path in tables.RESULTS.glob("*.json")} == set(re.findall(r"<!-- (\S+) -->", page)) - {"end"}
+
+
+def test_the_table_of_refusals_is_the_packages():
+    page = refusals.PAGE.read_text()
+    assert refusals.filled(page) == page, "run python -m rig.refusals"
+
+
+def test_every_fix_is_in_the_docs_under_its_name():
+    assert set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/patch.md").read_text(), re.MULTILINE)) == set(FIXES)
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

@@ -57,6 +57,7 @@ def assert_trained_from(base, folder):
     ],
     ids=["trainer", "peft", "trl"],
 )
+@pytest.mark.sample(1)
 def test_a_trainer_example_saves_a_trained_model(ranks, tmp_path, name, needs, said, saved):
     pytest.importorskip(needs)
     for part in (hf.llama(), hf.tokenizer()):
@@ -147,6 +148,7 @@ def test_dpo_with_varying_lengths_is_no_leak(ranks, tmp_path):
 @pytest.mark.parametrize(
     "flags", [[], ["--zero-init", "--checkpointing=reentrant"]], ids=["plain", "init-checkpointing"]
 )
+@pytest.mark.sample(1)
 def test_lora_on_bart_does_not_grow(ranks, flags):
     output = output_of("watch_lora_bart.py", "--tiny", "--accumulation=2", *flags)
     assert "Memory over 32 steps on rank 0: steady" in output

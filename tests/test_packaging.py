@@ -12,6 +12,7 @@ def contents(folder, *patterns):
 
 
 @pytest.mark.parametrize("install", [installs.from_a_wheel, installs.from_a_git_url])
+@pytest.mark.sample(1)
 def test_it_is_complete_and_finds_its_cpp_sources(tmp_path, install):
     site = install(tmp_path)
     package = site / "deepspeed_clean"

@@ -77,6 +77,7 @@ def runnable(numbers):
 
 
 @pytest.mark.parametrize("number", range(len(SERIES) + 1))
+@pytest.mark.sample(1)
 def test_each_regression_test_fails_before_its_patch_and_passes_after(tmp_path, number):
     """A patch is applied alone. The same run tries the next patch's test, which must still fail."""
     patched_copy(tmp_path, [*NEEDS.get(number, []), number])
@@ -98,10 +99,10 @@ def test_the_whole_series_passes_its_tests_and_the_main_one(tmp_path):
 
 def test_patch_does_no_harm_on_top_of_the_series(tmp_path):
     patched_copy(tmp_path, SERIES)
-    files = ["teardown/test_memory.py", "fixes/test_no_destroy.py", "teardown/test_gathered.py"]
+    files = ["teardown/test_plain_model.py", "fixes/test_no_destroy.py", "teardown/test_gathered.py"]
     # Left out are the controls that expect stock DeepSpeed to leak, and most of the configurations.
     chosen = "(only_the_weights and bf16-configured-2) or reach_every_rank or in_flight or user_kept or dropped_engine"
-    found, _ = outcomes(tmp_path, *(f"tests/{name}" for name in files), "-k", chosen, cwd=TESTS.parent)
+    found, _ = outcomes(tmp_path, *(f"tests/{name}" for name in files), "--all-cases", "-k", chosen, cwd=TESTS.parent)
     assert found == {Path(name).name: {"PASSED"} for name in files}
 
 

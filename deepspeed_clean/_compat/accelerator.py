@@ -1,11 +1,26 @@
-"""The device that DeepSpeed trains on, and its ways of pinning host memory."""
+"""The device that DeepSpeed trains on, its ways of pinning host memory, and where DeepSpeed asks for that."""
 
+import os
+import re
 import sys
 
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.swap_tensor.utils import SwapBufferManager
+from deepspeed.runtime.zero.partition_parameters import Init
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 HOST = torch.device("cpu")
+
+MethodSlot = tuple[type, str]
+
+# Besides an engine's constructor. The last makes ZeRO-2's buffers for gradient accumulation when it first needs them.
+LONG_LIVED: tuple[MethodSlot, ...] = (
+    (Init, "__init__"),
+    (Init, "_zero_init_param"),
+    (DeepSpeedZeroOptimizer, "async_accumulate_grad_in_cpu_via_gpu"),
+)
+OPTIMIZER_SWAP_BUFFERS: MethodSlot = (SwapBufferManager, "__init__")
 
 
 def device() -> torch.device:
@@ -13,7 +28,7 @@ def device() -> torch.device:
 
 
 def is_cpu() -> bool:
-    """Unlike `device()`, it does not start a GPU's driver."""
+    """Return whether DeepSpeed trains on the CPU. Unlike `device()`, it does not start a GPU's driver."""
     return bool(get_accelerator().device_name() == HOST.type)
 
 
@@ -31,7 +46,10 @@ def register(address: int, nbytes: int, flags: int) -> bool:
 
 
 def unregister_when_idle(address: int, gpu: torch.device) -> None:
-    """It first waits for all work on the GPU, since a copy on any stream may still use the memory."""
+    """Unpin host memory.
+
+    It first waits for all work on the GPU, since a copy on any stream may still use the memory.
+    """
     torch.cuda.set_device(gpu)
     torch.cuda.synchronize()
     torch.cuda.check_error(int(torch.cuda.cudart().cudaHostUnregister(address)))
@@ -48,7 +66,7 @@ def empty_cache() -> None:
 
 
 def is_natively_pinned(tensor: torch.Tensor) -> bool:
-    """Whether DeepSpeed's own allocator pinned the tensor (`DS_PIN_MEMORY_BACKEND=native`).
+    """Return whether DeepSpeed's own allocator pinned the tensor (`DS_PIN_MEMORY_BACKEND=native`).
 
     Such memory is freed with the optimizer's buffer object, even while other tensors still view it.
     """
@@ -63,3 +81,23 @@ def is_pinned(tensor: torch.Tensor) -> bool:
 def skip_shared_memory_collective() -> None:
     """Keep the CPU accelerator from compiling its all-reduce, which also leaves a large file in /dev/shm."""
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
+
+
+def pins_a_copy() -> MethodSlot:
+    """Return the method that pins a copy of a tensor.
+
+    In newer releases the accelerator inherits `pin_memory`, which chooses a backend and calls a private method.
+    """
+    kinds = type(get_accelerator()).__mro__
+    name = (
+        "_torch_pin_memory"
+        if "pin_memory" not in vars(kinds[0]) and hasattr(kinds[0], "_torch_pin_memory")
+        else "pin_memory"
+    )
+    return next(kind for kind in kinds if name in vars(kind)), name
+
+
+def has_chosen_pinning() -> bool:
+    """Return whether the user has said how DeepSpeed or PyTorch should pin."""
+    settings = ",".join(os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+    return bool(os.environ.get("DS_PIN_MEMORY_BACKEND") or re.search(r"pinned_use_\w+_host_register", settings))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from types import CellType, FunctionType
-from typing import Any
 
 # Layers of tensor and sequence parallelism, and the profiler, hook a model from other modules.
 _ENGINE_MODULES = (
@@ -13,8 +12,8 @@ _ENGINE_MODULES = (
 )
 
 
-def cells(function: Any, depth: int = 2) -> Iterator[tuple[CellType, Any]]:
-    """The filled cells of a function and of the functions that it wraps, each with its contents."""
+def cells(function: object, depth: int = 2) -> Iterator[tuple[CellType, object]]:
+    """Yield the filled cells of a function and of the functions that it wraps, each with its contents."""
     if not isinstance(function, FunctionType):
         return
     for cell in function.__closure__ or ():
@@ -27,13 +26,13 @@ def cells(function: Any, depth: int = 2) -> Iterator[tuple[CellType, Any]]:
             yield from cells(contents, depth - 1)
 
 
-def is_deepspeeds(thing: Any) -> bool:
-    """Whether a function or class was defined by DeepSpeed."""
+def is_deepspeeds(thing: object) -> bool:
+    """Return whether a function or class was defined by DeepSpeed."""
     name = getattr(thing, "__module__", None)
     return type(name) is str and (name.startswith("deepspeed.") or name == "deepspeed")
 
 
-def is_engine_hook(hook: Any) -> bool:
-    """Whether an engine or its optimizer registered the hook, or `patch()` did for one."""
+def is_engine_hook(hook: object) -> bool:
+    """Return whether an engine or its optimizer registered the hook, or `patch()` did for one."""
     name = getattr(hook, "__module__", None)
     return type(name) is str and name.startswith(_ENGINE_MODULES)

@@ -12,7 +12,10 @@ from . import check, run, show
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 if all is well, 1 if the check fails, 2 if nothing could be run. `run` has its script's."""
+    """Run the command.
+
+    Return 0 if all is well, 1 if the check fails and 2 if nothing could run, or a script's status.
+    """
     words = list(sys.argv[1:] if argv is None else argv)
     # DeepSpeed's launcher puts this before all other arguments. It is meant for the script.
     from_launcher = [words.pop(0)] if words and words[0].startswith(("--local_rank=", "--local-rank=")) else []
@@ -21,7 +24,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.command == "run":
             watch = "remedy" if arguments.remedy else "watch" if arguments.watch else ""
-            run.run(arguments.script, [*from_launcher, *passed_on], is_module=arguments.module, watch=watch)
+            run.run(
+                arguments.script,
+                [*from_launcher, *passed_on],
+                is_module=arguments.module,
+                watch=watch,
+                skip=arguments.skip,
+            )
         if arguments.command == "show":
             print(show.run(arguments.files, arguments.plot))
             return 0
@@ -40,7 +49,8 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
     """Cut after the script's name. What follows must not pass through argparse, which would drop a `--`."""
     if words[:1] != ["run"]:
         return words, []
-    script = next((index for index, word in enumerate(words) if index and not word.startswith("-")), len(words))
+    plain = (index for index, word in enumerate(words) if index and not word.startswith("-"))
+    script = next((index for index in plain if words[index - 1] != "--skip"), len(words))
     return words[: script + 1], words[script + 1 :]
 
 
@@ -57,10 +67,14 @@ def _parser() -> argparse.ArgumentParser:
     showing.add_argument("--plot", metavar="PICTURE", type=Path, help="also draw them, to a .png or .svg file")
     summary = "run an unchanged script with patch() on"
     running = commands.add_parser(
-        "run", help=summary, description=summary, usage="%(prog)s [-h] [--watch] [--remedy] [-m] SCRIPT [ARGS ...]"
+        "run",
+        help=summary,
+        description=summary,
+        usage="%(prog)s [-h] [--watch] [--remedy] [--skip FIX] [-m] SCRIPT [ARGS ...]",
     )
     running.add_argument("--watch", action="store_true", help="watch each engine that trains, and print its report")
     running.add_argument("--remedy", action="store_true", help="as --watch, and cure the growth that can be cured")
+    running.add_argument("--skip", metavar="FIX", action="append", default=[], help="leave out this fix of patch()")
     running.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
     running.add_argument(
         "script", metavar="SCRIPT", help="a script, or a launcher such as torchrun, and its arguments"

@@ -4,7 +4,6 @@ import gc
 import platform
 import sys
 from pathlib import Path
-from typing import Any
 
 import deepspeed
 import torch
@@ -22,7 +21,7 @@ _CYCLES = 3
 _LAYERS = 8
 _WIDTH = 1024
 _OFFLOAD = {"device": "cpu", "pin_memory": True}
-CONFIGURATIONS: dict[str, dict[str, Any]] = {
+CONFIGURATIONS: dict[str, dict[str, object]] = {
     "ZeRO-0": {"stage": 0},
     "ZeRO-1": {"stage": 1},
     "ZeRO-2": {"stage": 2},
@@ -40,7 +39,7 @@ def _fingerprint(model: nn.Module) -> list[int]:
     return [hash(param.detach().cpu().view(torch.uint8).numpy().tobytes()) for param in model.parameters()]
 
 
-def _cycle(zero: dict[str, Any], patched: bool) -> tuple[list[Any], nn.Module, bool]:
+def _cycle(zero: dict[str, object], patched: bool) -> tuple[list[object], nn.Module, bool]:
     """Train and destroy one engine. Returns the user's handles, the model, and whether it has the trained weights."""
     model = nn.Sequential(*(nn.Linear(_WIDTH, _WIDTH) for _ in range(_LAYERS)))
     config = {

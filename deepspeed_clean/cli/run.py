@@ -13,11 +13,14 @@ from ..errors import DeepSpeedCleanError
 _STARTUP = Path(__file__).with_name("startup")
 
 
-def run(target: str, arguments: Sequence[str], *, is_module: bool, watch: str = "") -> NoReturn:
-    """`watch` is "watch", "remedy" or empty."""
+def run(
+    target: str, arguments: Sequence[str], *, is_module: bool, watch: str = "", skip: Sequence[str] = ()
+) -> NoReturn:
+    """Replace this process by the script's. `watch` is "watch", "remedy" or empty."""
     command = [sys.executable, *_interpreter_flags(), "-m", target] if is_module else _command_for(target)
     paths = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     variables = {"PYTHONPATH": paths} | ({"DEEPSPEED_CLEAN_WATCH": watch} if watch else {})
+    variables |= {"DEEPSPEED_CLEAN_SKIP": " ".join(skip)} if skip else {}
     try:
         os.execve(command[0], [*command, *arguments], {**os.environ, **variables})
     except OSError as error:
@@ -25,7 +28,7 @@ def run(target: str, arguments: Sequence[str], *, is_module: bool, watch: str = 
 
 
 def _command_for(target: str) -> list[str]:
-    """A script, or else a program such as `torchrun` that starts scripts."""
+    """Return the command for a script, or else for a program such as `torchrun` that starts scripts."""
     path = Path(target)
     if path.is_file() or (path / "__main__.py").is_file():
         return [target] if _is_other_program(path) else [sys.executable, *_interpreter_flags(), target]
@@ -40,5 +43,8 @@ def _is_other_program(path: Path) -> bool:
 
 
 def _interpreter_flags() -> list[str]:
-    """Launchers start Python unbuffered, so that the ranks' output appears at once."""
+    """Return the flags that this Python must pass on.
+
+    Launchers start Python unbuffered, so that the ranks' output appears at once.
+    """
     return ["-u"] if getattr(sys.stdout, "write_through", False) else []

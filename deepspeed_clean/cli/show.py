@@ -47,7 +47,7 @@ def _draw(opened: dict[str, Record], sizes: dict[str, dict[str, int]], rows: lis
 
 
 def _sizes(report: Record) -> dict[str, int]:
-    """What is worth comparing between ranks, in bytes."""
+    """Return what is worth comparing between ranks, in bytes."""
     match report:
         case reports.TeardownReport():
             after = {f"{name} after": nbytes for name, nbytes in report.after}

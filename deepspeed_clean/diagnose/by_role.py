@@ -1,47 +1,41 @@
-"""`memory_report()`: an engine's bytes, by role and by place."""
+"""`memory_report()` and `live_engines()`: the bytes that engines hold."""
 
-import contextlib
-from collections.abc import Iterable
+import gc
 from datetime import timedelta
-from typing import Any
 
-from torch import nn
-
-from .._compat import anatomy
-from ..engines import registry
-from ..errors import DestroyedError, OptionError
+from ..distributed import DEFAULT_TIMEOUT, hosts
+from ..distributed.protocol import Message
+from ..engine import registry
+from ..engine.inventory import Inventory
+from ..engine.operation import operation
+from ..engine.view import Engine, State, oldest_first
 from ..memory import readings
-from ..ranks import DEFAULT_TIMEOUT, RankAgreement, calls, hosts, seconds_in
-from ..reports import PLACES, ROLES, MemoryReport, Readings
-from . import owners
-
-_MERGING = "memory_report(merge_ranks=True)"
+from ..reports import PLACES, ROLES, EnginesReport, LiveEngine, MemoryReport, Readings
+from ..resolve import resolve
 
 
 def memory_report(
-    engine: nn.Module | None = None, *, merge_ranks: bool = False, timeout: float | timedelta = DEFAULT_TIMEOUT
+    engine: object = None, *, merge_ranks: bool = False, timeout: float | timedelta = DEFAULT_TIMEOUT
 ) -> MemoryReport:
     """Needs every rank only with `merge_ranks`. Counts the storages that an engine and its model hold.
 
     Args:
-        engine: An engine, or a model with every engine on it. By default, all of this process's engines.
+        engine: Whatever `release` takes, or a layer. By default, all of this process's engines.
         merge_ranks: Sum over all ranks, and list each rank's total.
         timeout: How many seconds to wait for the other ranks.
     """
-    with calls.collective(_MERGING) if merge_ranks else contextlib.nullcontext():
-        return _report(engine, range(hosts.world_size()) if merge_ranks else (), seconds_in(timeout))
+    with operation("memory_report()", timeout, is_local=not merge_ranks) as call:
+        models = [] if engine is None else resolve(engine).models
+        # An engine after a plain `destroy()` still holds memory, so it counts.
+        engines = registry.find() if engine is None else [*dict.fromkeys(e for model in models for e in model.engines)]
+        places = {role: dict.fromkeys(PLACES, 0) for role in ROLES}
+        for entry in Inventory([model.given for model in models], engines).entries.values():
+            places[entry.role][entry.place] += entry.nbytes
+        agreement = call.include(hosts.all_ranks() if merge_ranks else ())
+        return MemoryReport(**agreement.agree("sum", [places, dict(readings.take()), len(engines)], _sum))
 
 
-def _report(engine: nn.Module | None, ranks: Iterable[int], timeout: float) -> MemoryReport:
-    models, chosen = _subjects(engine)
-    places = {role: dict.fromkeys(PLACES, 0) for role in ROLES}
-    for entry in owners.inventory_of(models, chosen).entries.values():
-        places[entry.role][entry.place] += entry.nbytes
-    agreement = RankAgreement(ranks, timeout, _MERGING)
-    return MemoryReport(**agreement.agree("memory_report", [places, dict(readings.take()), len(chosen)], _sum))
-
-
-def _sum(ranks: dict[int, Any]) -> dict[str, Any]:
+def _sum(ranks: dict[int, Message]) -> Message:
     tables, processes, counts = zip(*ranks.values(), strict=True)
     merged = {role: {place: sum(table[role][place] for table in tables) for place in PLACES} for role in ROLES}
     return MemoryReport(
@@ -53,18 +47,22 @@ def _sum(ranks: dict[int, Any]) -> dict[str, Any]:
     ).model_dump()
 
 
-def _subjects(thing: Any) -> tuple[list[nn.Module], list[Any]]:
-    """The models and the engines to count. An engine after a plain `destroy()` still holds memory, so it counts."""
-    whole = registry.with_models()
-    if thing is None:
-        return list(whole.values()), list(whole)
-    if not isinstance(thing, nn.Module):
-        raise OptionError(f"Expected a DeepSpeed engine, a torch.nn.Module or None, not {type(thing).__name__}.")
-    if not anatomy.is_engine(thing):
-        return [thing], [engine for engine, model in whole.items() if model is thing]
-    if (model := anatomy.model_of(thing)) is not None:
-        return [model], [thing]
-    try:
-        return [thing.module], []  # type: ignore[list-item]
-    except DestroyedError:
-        return [], []
+def live_engines() -> EnginesReport:
+    """List this process's engines that have not been released. It needs no other rank."""
+    gc.collect()
+    existing = registry.find()
+    engines = oldest_first([*existing, *registry.stand_ins(existing), *registry.find(State.STARTING)])
+    return EnginesReport(rank=hosts.rank(), engines=tuple(map(_describe, engines)))
+
+
+def _describe(engine: Engine) -> LiveEngine:
+    return LiveEngine.model_validate(
+        {
+            "kind": type(engine.raw).__name__,
+            "model": type(engine.model).__name__ if engine.has_model else None,
+            "stage": engine.stage,
+            "state": engine.state.name.lower(),
+            "nbytes": sum(entry.nbytes for entry in Inventory(engines=[engine]).entries.values()),
+            "made_at": engine.made_at,
+        }
+    )

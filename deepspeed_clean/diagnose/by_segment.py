@@ -8,14 +8,13 @@ from torch import nn
 
 from .. import heap
 from .._compat import anatomy, pytorch
-from ..engines import registry
+from ..engine import registry
+from ..engine.inventory import Entry, Inventory, describe
 from ..errors import DeepSpeedCleanError, OptionError
 from ..memory import allocator
 from ..memory import native as loader
-from ..memory.inventory import Entry, describe
-from ..memory.summaries import Match, Summary
+from ..memory.allocator import BlockMatch, Summary
 from ..reports import Owner, Segment, SegmentsReport
-from . import owners
 
 # A smaller tensor lies in the small pool, where it can strand no more than 2 MiB.
 _SMALLEST_NAMED = 2**20
@@ -80,19 +79,20 @@ def _totals_alone(device: int, backend: str) -> SegmentsReport:
 
 
 def _entries() -> list[Entry]:
-    """Every engine's and every model's storages on a GPU, and other large tensors that Python can see."""
+    """Return every engine's and every model's storages on a GPU, and other large tensors that Python can see."""
     found = heap.instances(nn.Module, torch.Tensor)
     modules = [each for each in found if issubclass(type(each), nn.Module)]
     modules = [module for module in modules if not issubclass(type(module), anatomy.ENGINE_CLASSES)]
-    engines = registry.with_models(filter(anatomy.is_engine, found))
-    inventory = owners.inventory_of(modules, list(engines))
+    inventory = Inventory(modules, registry.among(found))
     for each in found:
         if issubclass(type(each), torch.Tensor) and pytorch.has_storage_of(each, _SMALLEST_NAMED):
             inventory.add(describe(each), each)
     return [entry for entry in inventory.entries.values() if entry.place == "device"]
 
 
-def describe_segments(summaries: list[Summary], matches: list[Match], entries: list[Entry]) -> tuple[Segment, ...]:
+def describe_segments(
+    summaries: list[Summary], matches: list[BlockMatch], entries: list[Entry]
+) -> tuple[Segment, ...]:
     owned = defaultdict(list)
     for index, segment, size in sorted(matches, key=lambda match: -match[2]):
         owned[segment].append(Owner(role=entries[index].role, name=entries[index].name, nbytes=size))

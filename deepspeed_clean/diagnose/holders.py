@@ -1,4 +1,4 @@
-"""`find_holders()`: the shortest chains of references that keep something alive."""
+"""`find_holders()`, and the survivors of a teardown: the shortest chains of references that keep something alive."""
 
 import time
 import weakref
@@ -9,11 +9,15 @@ import torch
 from torch import nn
 
 from .._compat import references
+from ..distributed import seconds_in
+from ..engine.inventory import Entry
 from ..errors import OptionError
-from ..ranks import seconds_in
-from ..reports import Holder, HoldersReport, format_bytes
+from ..memory import allocator, native
+from ..reports import Holder, HoldersReport, Survivor, format_bytes
 from . import introspection
 from .search import IN_CPP, Search
+
+SECONDS_FOR_SURVIVORS = 3
 
 
 def find_holders(thing: Any, *, limit: int = 5, timeout: float | timedelta = 10) -> HoldersReport:
@@ -48,3 +52,34 @@ def find_holders(thing: Any, *, limit: int = 5, timeout: float | timedelta = 10)
     return HoldersReport(
         subject=subject, holders=tuple(holders), complete=search.complete, seconds=time.monotonic() - started
     )
+
+
+def explain_survivors(entries: list[Entry], seconds: float) -> list[Survivor]:
+    if not entries:
+        return []
+    revived = {index: references.revive(entry.reference) for index, entry in enumerate(entries)}
+    storages = {index: storage for index, storage in revived.items() if storage is not None}
+    search = Search({}, storages, time.monotonic() + seconds)
+    holders, stranded = search.run(limit=1), _stranded(entries)
+    return [
+        Survivor(
+            name=entry.name,
+            role=entry.role,
+            place=entry.place,
+            nbytes=entry.nbytes,
+            holder=next(map(str, holders[index]), IN_CPP if search.complete else None),
+            stranded=stranded.get(index, 0),
+        )
+        for index, entry in enumerate(entries)
+        if index in storages
+    ]
+
+
+def _stranded(entries: list[Entry]) -> dict[int, int]:
+    """Return, by entry, the unused bytes in its segment that emptying the cache cannot return. It compiles nothing."""
+    if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
+        return {}
+    addresses = [entry.address for entry in entries]
+    summaries, matches = allocator.read(native.helper(build=False), torch.cuda.current_device(), addresses)
+    found = {index: summaries[segment] for index, segment, _ in matches}
+    return {index: each.size - each.allocated - each.releasable for index, each in found.items()}

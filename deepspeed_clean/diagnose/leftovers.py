@@ -11,9 +11,9 @@ from torch import nn
 
 from .. import heap
 from .._compat import pytorch
-from ..engines import State, registry
-from ..memory.inventory import Inventory, describe, has_storage
-from . import owners
+from ..engine import registry
+from ..engine.inventory import Inventory, describe, has_storage
+from ..engine.view import State
 
 
 class Baseline:
@@ -26,13 +26,13 @@ class Baseline:
         self._modules = [weakref.ref(module) for module in heap.instances(nn.Module)]
 
     def leftovers(self) -> list[tuple[str, int]]:
-        """A description and the size of each new storage, largest first.
+        """Return a description and the size of each new storage, largest first.
 
         What belongs to an older model or to a running engine does not count: training changes those.
         """
         gc.collect()
         older = [module for reference in self._modules if (module := reference()) is not None]
-        expected = {*self._storages.entries, *owners.inventory_of(older, registry.find(State.RUNNING)).entries}
+        expected = {*self._storages.entries, *Inventory(older, registry.find(State.RUNNING)).entries}
         left = {}
         for tensor in _tensors():
             if (key := pytorch.storage_id(tensor)) not in expected:

@@ -8,7 +8,7 @@ such as a data set, come last and a part at a time, so that they hold up neither
 import gc
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from itertools import compress, filterfalse, repeat
 from typing import Any
 
@@ -26,23 +26,25 @@ _ON_THE_WAY_TO_ARRAYS = frozenset(map(id, (dict, tuple, references.ARRAY)))
 class Walk:
     """`goal_of` is asked about tensors and storages, and `goals` has the ids of other objects that end a chain."""
 
-    def __init__(self, goals: dict[int, Hashable], goal_of: Callable[[Any], Hashable | None], deadline: float) -> None:
+    def __init__(self, goals: dict[int, int], goal_of: Callable[[object], int | None], deadline: float) -> None:
         self.goals, self._goal_of, self._deadline = dict(goals), goal_of, deadline
-        self.hits: list[tuple[Any, Any]] = []  # A holder, and the goal that it refers to directly.
-        self.hidden: dict[int, list[tuple[str, Any]]] = {}  # By holder: its references that run through C++.
+        self.hits: list[tuple[object, object]] = []  # A holder, and the goal that it refers to directly.
+        self.hidden: dict[int, list[tuple[str, object]]] = {}  # By holder: its references that run through C++.
         self.found: dict[int, Any] = {}  # The goal objects met so far.
         self.origins: dict[int, int] = {}
         self.complete = True
         self.follows_arrays = False  # Looking for NumPy arrays makes the walk slower.
-        self._queue: deque[list[Any]] = deque()
-        self._wide: deque[tuple[Any, list[Any]]] = deque()  # A large container, and its referents still to be seen.
-        self._batches: list[list[Any]] = []
+        self._queue: deque[list[object]] = deque()
+        self._wide: deque[tuple[object, list[object]]] = (
+            deque()
+        )  # A large container, and its referents still to be seen.
+        self._batches: list[list[object]] = []
         self._kinds: dict[int, Any] = {}  # By class id: what reads its hidden references, if anything.
 
-    def admit_roots(self, roots: list[Any]) -> None:
+    def admit_roots(self, roots: list[object]) -> None:
         self._admit({id(root): root for root in roots}, _ROOT)
 
-    def close(self, objects: list[Any]) -> None:
+    def close(self, objects: list[object]) -> None:
         """Never look into these."""
         for each in objects:
             self.origins.setdefault(id(each), _ROOT)
@@ -61,7 +63,7 @@ class Walk:
         self.complete &= time.monotonic() <= self._deadline and len(self.origins) + more_objects <= MOST_OBJECTS
         return not self.complete
 
-    def _visit(self, batch: list[Any]) -> None:
+    def _visit(self, batch: list[object]) -> None:
         referents = self._referents(batch)
         if len(referents) > _WIDE:
             each_ones = [(holder, self._referents([holder])) for holder in batch]
@@ -90,12 +92,15 @@ class Walk:
         self.hits += [(holder, part[key]) for key in self.found.keys() & part.keys()]
 
     def forget(self) -> None:
-        """The walk has visited objects that refer to it, so without this it would last until a collection."""
+        """Drop all that the walk holds.
+
+        The walk has visited objects that refer to it, so without this it would last until a collection.
+        """
         for held in (self.hits, self.hidden, self.found, self._queue, self._wide, self._batches):
             held.clear()
 
-    def chain_to(self, thing: Any) -> list[Any]:
-        """The objects from a root to this one."""
+    def chain_to(self, thing: object) -> list[object]:
+        """Return the objects from a root to this one."""
         chain = [thing]
         while (number := self.origins[id(chain[-1])]) != _ROOT:
             parents = (each for each in self._batches[number] if id(chain[-1]) in map(id, self._referents([each])))
@@ -104,13 +109,13 @@ class Walk:
             chain.append(parent)
         return chain[::-1]
 
-    def _referents(self, batch: list[Any]) -> list[Any]:
+    def _referents(self, batch: list[object]) -> list[object]:
         referents = gc.get_referents(*batch)
         for key in filter(self.hidden.__contains__, map(id, batch)):
             referents += [found for _, found in self.hidden[key]]
         return referents
 
-    def _admit(self, by_id: dict[int, Any], origin: int) -> None:
+    def _admit(self, by_id: dict[int, object], origin: int) -> None:
         """Note the objects that are new, and queue those to look into."""
         keys = list(filterfalse(self.origins.__contains__, by_id))
         self.origins.update(zip(keys, repeat(origin)))
@@ -129,7 +134,7 @@ class Walk:
         else:
             self._queue += (fresh[start : start + _BATCH] for start in range(0, len(fresh), _BATCH))
 
-    def _inspect(self, thing: Any) -> None:
+    def _inspect(self, thing: object) -> None:
         read = self._kinds[id(type(thing))]
         if read in (references.of_tensor, _nothing) and (goal := self._goal_of(thing)) is not None:
             self.goals[id(thing)] = goal
@@ -137,8 +142,8 @@ class Walk:
             self.hidden[id(thing)] = hidden
 
 
-def _worth_visiting(objects: list[Any], arrays: bool) -> dict[int, Any]:
-    """By id. Most references are to strings and numbers, which the collector does not track.
+def _worth_visiting(objects: list[object], arrays: bool) -> dict[int, object]:
+    """Return the objects to look into, by id. Most are strings and numbers, which the collector does not track.
 
     Nor does it track a NumPy array, or a container of nothing else, though an array can hold a tensor.
     """
@@ -149,7 +154,7 @@ def _worth_visiting(objects: list[Any], arrays: bool) -> dict[int, Any]:
     return dict(zip(map(id, chosen), chosen, strict=True))
 
 
-def _nothing(storage: Any) -> Iterable[tuple[str, Any]]:
+def _nothing(storage: object) -> Iterable[tuple[str, object]]:
     return ()
 
 

@@ -1,13 +1,12 @@
 """The changes that `patch()` makes to DeepSpeed's classes: one file for each, and each with its undo."""
 
 import functools
-import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 
 import deepspeed
 
-from ..errors import DeepSpeedCleanWarning
+from ..errors import OptionError, warn
 from . import (
     backward_release,
     balanced_stack,
@@ -21,80 +20,96 @@ from . import (
     pinned_buffers,
     process_groups,
     repacked_weights,
-    successor,
+    second_engine,
     swap_folder,
     trainer_reuse,
 )
 
-__all__ = ["patch", "patched", "unpatch"]
+__all__ = ["FIXES", "patch", "patched", "unpatch"]
 
-# Each of these observes an engine's construction from inside those before it.
-_NESTED = (
+# A fix's name is its module's. Each observes an engine's construction from inside those before it.
+_MODULES = (
     new_engines,
     collectable,
     process_groups,
-    successor,
+    second_engine,
     balanced_stack,
     backward_release,
     failed_start,
     pinned_buffers,
+    converted_experts,
+    empty_saves,
+    full_destroy,
+    gathered_blocks,
+    swap_folder,
+    repacked_weights,
+    trainer_reuse,
 )
-_OF_OTHER_LIBRARIES = (repacked_weights, trainer_reuse)
-_FIXES = (*_NESTED, converted_experts, empty_saves, full_destroy, gathered_blocks, swap_folder, *_OF_OTHER_LIBRARIES)
+FIXES = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
-TESTED = ("0.14.5", "0.15.4", "0.16.9", "0.17.6", "0.18.9", "0.19.9", "0.20.4")  # Nothing else depends on versions.
+TESTED = ("0.14.5", "0.15.4", "0.16.9", "0.17.6", "0.18.9", "0.19.9", "0.20.4")
 
-_undo: ExitStack | None = None
-_wanted_by: set[object] = set()  # The user, and each open `patched` block.
-_USER = object()
+_undo = ExitStack()
+_applied: list[str] = []
+_skipped_by_user: frozenset[str] | None = None  # None while the user has not called `patch()`.
+_open_blocks: set[object] = set()
 
 
-def patch() -> None:
-    """Give every engine, existing ones too, `destroy(full=True)`, and stop the leaks. It can be repeated."""
-    _acquire(_USER)
+def patch(*, skip: str | Collection[str] = ()) -> None:
+    """Give every engine, existing ones too, `destroy(full=True)`, and stop the leaks.
+
+    It can be repeated, and the last call decides what is skipped.
+
+    Args:
+        skip: The names of fixes to leave out, such as "pinned_buffers".
+    """
+    global _skipped_by_user
+    names = [skip] if isinstance(skip, str) or not isinstance(skip, Collection) else list(skip)
+    if unknown := [name for name in names if not isinstance(name, str) or name not in FIXES]:
+        raise OptionError(f"There is no fix called {unknown[0]!r}. The fixes are {', '.join(sorted(FIXES))}.")
+    _warn_once_if_untested()
+    _apply([name for name in FIXES if name not in names])
+    _skipped_by_user = frozenset(names)
 
 
 def unpatch() -> None:
     """Undo `patch()`. Without one it does nothing."""
-    _let_go(_USER)
+    global _skipped_by_user
+    _skipped_by_user = None
+    _apply(list(FIXES) if _open_blocks else [])
 
 
 @contextmanager
 def patched() -> Iterator[None]:
-    """The fixes are on inside this block, and afterwards as the user has asked."""
-    block = object()
-    _acquire(block)
+    """Switch the fixes on for this block, unless the user has chosen them with `patch()`."""
+    _warn_once_if_untested()
+    if _skipped_by_user is None:
+        _apply(list(FIXES))
+    _open_blocks.add(block := object())
     try:
         yield
     finally:
-        _let_go(block)
+        _open_blocks.discard(block)
+        if _skipped_by_user is None and not _open_blocks:
+            _apply([])
 
 
-def _acquire(holder: object) -> None:
-    global _undo
-    _warn_once_if_untested()
-    if _undo is None:
+def _apply(names: list[str]) -> None:
+    """Have exactly these fixes on. Their order counts, so after a change all are applied anew."""
+    if names != _applied:
+        _applied.clear()
+        _undo.close()
         with ExitStack() as undo:  # A fix that fails takes the earlier ones back.
-            for fix in _FIXES:
-                fix.apply(undo)
-            _undo = undo.pop_all()
-    _wanted_by.add(holder)
-
-
-def _let_go(holder: object) -> None:
-    global _undo
-    _wanted_by.discard(holder)
-    if _undo is not None and not _wanted_by:
-        undo, _undo = _undo, None
-        undo.close()
+            for name in names:
+                FIXES[name].apply(undo)
+            _undo.push(undo.pop_all())
+        _applied.extend(names)
 
 
 @functools.cache
 def _warn_once_if_untested() -> None:
     if deepspeed.__version__.partition("+")[0] not in TESTED:
-        warnings.warn(
+        warn(
             f"deepspeed_clean has not been tested with DeepSpeed {deepspeed.__version__}, only with "
-            f"{', '.join(TESTED)}. It will carry on; run `deepspeed-clean check` to see whether it works.",
-            DeepSpeedCleanWarning,
-            stacklevel=4,
+            f"{', '.join(TESTED)}. It will carry on; run `deepspeed-clean check` to see whether it works."
         )

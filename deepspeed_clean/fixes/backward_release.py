@@ -2,29 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from torch import nn
 
-from .._compat import backward
-from ..engines import CONSTRUCTION, Call, State, registry, wrap
+from .._compat import coordinator
+from ..engine import registry
+from ..engine.events import CONSTRUCTION, MethodCall, wrap
+from ..engine.view import State
 
 
 def apply(undo: ExitStack) -> None:
     for engine in registry.find(State.RUNNING):
-        backward.count_each_call(engine.module)
+        coordinator.count_each_call(engine.model)
     CONSTRUCTION.observe(undo, _around_construction)
-    if backward.HOLDS_RECOMPUTED:
+    if coordinator.HOLDS_RECOMPUTED:
         wrap(undo, DeepSpeedZeRoOffload, "post_sub_module_backward_function", _after_backward)
 
 
 @contextmanager
-def _around_construction(call: Call) -> Iterator[None]:
+def _around_construction(call: MethodCall) -> Iterator[None]:
     yield
-    backward.count_each_call(call.model)
+    coordinator.count_each_call(call.model)
 
 
-def _after_backward(original: Callable[..., None], offload: Any, module: nn.Module) -> None:
-    backward.end_holds_on(module, offload)
+def _after_backward(original: Callable[..., None], offload: DeepSpeedZeRoOffload, module: nn.Module) -> None:
+    coordinator.end_holds_on(module, offload)
     original(offload, module)

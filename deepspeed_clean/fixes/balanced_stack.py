@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from deepspeed.runtime.engine import DeepSpeedEngine
 
-from .._compat import anatomy, module_stack
-from ..engines import CONSTRUCTION, Call, State, registry, wrap
+from .._compat import module_stack
+from ..engine import registry
+from ..engine.events import CONSTRUCTION, MethodCall, wrap
+from ..engine.view import Engine, State
 
 
 def apply(undo: ExitStack) -> None:
@@ -19,20 +20,20 @@ def apply(undo: ExitStack) -> None:
 
 
 @contextmanager
-def _around_construction(call: Call) -> Iterator[None]:
+def _around_construction(call: MethodCall) -> Iterator[None]:
     yield
     _balance(call.engine)
 
 
-def _balance(engine: Any) -> None:
-    offload = anatomy.offload_of(engine)
+def _balance(engine: Engine) -> None:
+    offload = engine.offload
     if offload is not None and not module_stack.is_weakened(offload):
         module_stack.weaken_root(offload)
         module_stack.pop_on_error(offload)
 
 
-def _unwinding(original: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch runs no hook at all for a KeyboardInterrupt."""
+def _unwinding(original: Callable[..., object], engine: DeepSpeedEngine, /, *args: object, **kwargs: object) -> object:
+    """Unwind the stack after a KeyboardInterrupt, for which PyTorch runs no hook at all."""
     depth = module_stack.depth()
     try:
         return original(engine, *args, **kwargs)

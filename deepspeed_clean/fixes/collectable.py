@@ -7,8 +7,10 @@ from typing import Any
 
 from deepspeed.runtime import engine as engine_module
 
-from .._compat import anatomy, coordinator, nvme, process, weak_hooks
-from ..engines import CONSTRUCTION, Call, State, registry, wrap
+from .._compat import coordinator, links, nvme, process
+from ..engine import registry
+from ..engine.events import CONSTRUCTION, MethodCall, wrap
+from ..engine.view import Engine, State
 
 _REGISTER = "register_output_backward_hooks"
 
@@ -16,7 +18,7 @@ _REGISTER = "register_output_backward_hooks"
 def apply(undo: ExitStack) -> None:
     for engine in registry.find(State.RUNNING):
         _loosen(engine)
-        for part in anatomy.parts_of(engine).values():
+        for part in engine.parts.values():
             if isinstance(part, coordinator.Coordinator):
                 coordinator.give_own_cache(part)
     coordinator.clear_shared_cache()
@@ -27,7 +29,7 @@ def apply(undo: ExitStack) -> None:
 
 
 @contextmanager
-def _around_construction(call: Call) -> Iterator[None]:
+def _around_construction(call: MethodCall) -> Iterator[None]:
     # The collector counts objects, not bytes, so left alone it might not run until several engines had piled up.
     if gc.isenabled() and registry.find(State.RUNNING):
         gc.collect()
@@ -35,19 +37,21 @@ def _around_construction(call: Call) -> Iterator[None]:
     _loosen(call.engine)
 
 
-def _loosen(engine: Any) -> None:
-    weak_hooks.weaken_gradient_hooks(engine)
-    weak_hooks.detach_from_parameters(engine)
-    nvme.free_buffers_when_unused(anatomy.parameters_of(engine))
+def _loosen(engine: Engine) -> None:
+    links.weaken_gradient_hooks(engine.raw)
+    links.detach_from_parameters(engine.raw)
+    nvme.free_buffers_when_unused(engine.params)
     process.weaken_debug_names()
 
 
-def _construct_coordinator(original: Callable[..., None], instance: Any, /, *args: Any, **kwargs: Any) -> None:
+def _construct_coordinator(
+    original: Callable[..., None], instance: coordinator.Coordinator, /, *args: object, **kwargs: object
+) -> None:
     original(instance, *args, **kwargs)
     coordinator.give_own_cache(instance)
 
 
-def _register_weakly(original: Callable[..., Any], /, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """Otherwise a loss keeps its engine alive, and does so for good if the model stores it."""
-    callbacks = {name: weak_hooks.without_engine(callback) for name, callback in kwargs.items()}
-    return original(outputs, *map(weak_hooks.without_engine, args), **callbacks)
+def _register_weakly(original: Callable[..., Any], /, outputs: Any, *args: Any, **kwargs: Any) -> object:
+    """Hook outputs with weak callbacks. Otherwise a loss keeps its engine alive, for good if the model stores it."""
+    callbacks = {name: links.weak_callback(callback) for name, callback in kwargs.items()}
+    return original(outputs, *map(links.weak_callback, args), **callbacks)

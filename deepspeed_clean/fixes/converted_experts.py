@@ -2,23 +2,24 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 from deepspeed.runtime.engine import DeepSpeedEngine
 from torch import nn
 
-from .._compat import auto_ep
-from ..engines import wrap
+from .._compat import features
+from ..engine.events import wrap
 from ..errors import OptionError
 
 
 def apply(undo: ExitStack) -> None:
-    if hasattr(DeepSpeedEngine, auto_ep.CONFIGURE):
-        wrap(undo, DeepSpeedEngine, auto_ep.CONFIGURE, _configure)
+    if hasattr(DeepSpeedEngine, features.CONFIGURES_AUTO_EP):
+        wrap(undo, DeepSpeedEngine, features.CONFIGURES_AUTO_EP, _configure)
 
 
-def _configure(original: Callable[..., Any], engine: Any, /, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    if (size := auto_ep.size_for(engine)) is None or not (layers := auto_ep.layers_in(model)):
+def _configure(
+    original: Callable[..., object], engine: DeepSpeedEngine, /, model: nn.Module, *args: object, **kwargs: object
+) -> object:
+    if (size := features.auto_ep_size(engine)) is None or not (layers := features.auto_ep_layers(model)):
         return original(engine, model, *args, **kwargs)
     if layers[0].ep_size != size:
         raise OptionError(
@@ -26,7 +27,7 @@ def _configure(original: Callable[..., Any], engine: Any, /, model: nn.Module, *
             f"be {size}. Keep the size, or load the model again."
         )
     with ExitStack() as undo:
-        wrap(undo, auto_ep.block_finder(), auto_ep.FIND_BLOCKS, lambda *_: [])
+        wrap(undo, features.auto_ep_class(), features.FINDS_MOE_BLOCKS, lambda *_: [])
         result = original(engine, model, *args, **kwargs)
-    auto_ep.adopt(engine, layers)
+    features.adopt_auto_ep_layers(engine, layers)
     return result

@@ -5,12 +5,11 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any
 
 from torch import nn
 
 from .._compat import partitions
-from ..engines import wrap
+from ..engine.events import wrap
 from ..errors import DeepSpeedCleanWarning
 
 # These take a `state_dict` for its names, or beside the shards, except in the functions that save it.
@@ -33,7 +32,7 @@ def apply(undo: ExitStack) -> None:
     wrap(undo, nn.Module, "state_dict", _state_dict)
 
 
-def _state_dict(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _state_dict(original: Callable[..., object], module: nn.Module, /, *args: object, **kwargs: object) -> object:
     state = original(module, *args, **kwargs)
     if not args and kwargs.get("destination") is None and (count := _placeholders(module)):
         frame: FrameType = sys._getframe(2)
@@ -51,6 +50,6 @@ def _state_dict(original: Callable[..., Any], module: nn.Module, /, *args: Any, 
 
 
 def _placeholders(module: nn.Module) -> int:
-    """PEFT saves only what is trained."""
+    """Count the empty weights that would be saved. PEFT saves only what is trained."""
     empty = [param for param in module.parameters() if partitions.is_partitioned(param) and not param.numel()]
     return sum(param.requires_grad or not hasattr(module, "peft_config") for param in empty)

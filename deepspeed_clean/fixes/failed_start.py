@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig
 from torch import nn
 
-from .._compat import HOST, fp8, half_built, partitions, process, pytorch
-from ..engines import CONSTRUCTION, Call, registry, wrap
-from ..teardown.after_error import release_after_error
+from .._compat import HOST, fp8, incomplete, partitions, process, pytorch
+from ..engine.events import CONSTRUCTION, MethodCall, wrap
+from ..engine.view import State
 from ..teardown.options import Weights
+from ..teardown.runner import release_after_error
 
 
 def apply(undo: ExitStack) -> None:
@@ -19,23 +19,24 @@ def apply(undo: ExitStack) -> None:
     wrap(undo, DeepSpeedConfig, "__init__", _read_config)
 
 
-def _read_config(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+def _read_config(original: Callable[..., None], /, *args: object, **kwargs: object) -> None:
     with process.resuming_zero_init():
         original(*args, **kwargs)
 
 
 @contextmanager
-def _around_construction(call: Call) -> Iterator[None]:
+def _around_construction(call: MethodCall) -> Iterator[None]:
     optimizer = call.kwargs.get("optimizer")
     weights, restore_optimizer = _way_back(call), _snapshot(optimizer)
     stepped = _stepped_by(optimizer, call.model)
     try:
         yield
     except BaseException as error:
-        registry.mark_failed(call.engine, call.model)
-        half_built.recover_parts(call.engine, error.__traceback__)
+        vars(call.engine.raw)["module"] = call.model
+        call.engine.bookkeeping.forced_state = State.FAILED
+        incomplete.recover_parts(call.engine.raw, error.__traceback__)
         if restore_optimizer is not None:
-            half_built.disown(call.engine, optimizer)
+            incomplete.disown(call.engine.raw, optimizer)
             restore_optimizer()
         converted = {
             name: stepped[name] for name, p in call.model.named_parameters() if name in stepped and fp8.is_wrapper(p)
@@ -45,13 +46,13 @@ def _around_construction(call: Call) -> Iterator[None]:
         raise
 
 
-def _stepped_by(optimizer: Any, model: nn.Module) -> dict[str, nn.Parameter]:
+def _stepped_by(optimizer: object, model: nn.Module) -> dict[str, nn.Parameter]:
     params = {param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]}
     return {name: param for name, param in model.named_parameters() if param in params}
 
 
 def _put_back(model: nn.Module, originals: dict[str, nn.Parameter]) -> None:
-    """FP8 training replaces parameters, and the user's optimizer has the original ones."""
+    """Put back the parameters that FP8 training has replaced. The user's optimizer has the original ones."""
     replacements: dict[torch.Tensor, torch.Tensor] = {model.get_parameter(name): p for name, p in originals.items()}
     for current, original in replacements.items():
         original.data = current.data
@@ -59,16 +60,16 @@ def _put_back(model: nn.Module, originals: dict[str, nn.Parameter]) -> None:
         pytorch.replace_tensors(model.modules(), replacements)
 
 
-def _way_back(call: Call) -> Weights:
-    """The mode that returns the weights to where they are now."""
+def _way_back(call: MethodCall) -> Weights:
+    """Return the mode that returns the weights to where they are now."""
     params = list(call.model.parameters())
     if any(map(partitions.is_partitioned, params)):
         return "auto"
     return "cpu" if all(param.device == HOST for param in params) else "device"
 
 
-def _snapshot(optimizer: Any) -> Callable[[], None] | None:
-    """DeepSpeed rewrites the user's optimizer early on. Returns what undoes that."""
+def _snapshot(optimizer: object) -> Callable[[], None] | None:
+    """Return a function that puts the user's optimizer back as it is now. DeepSpeed rewrites it early on."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         return None
     groups = [(group, list(group["params"])) for group in optimizer.param_groups]

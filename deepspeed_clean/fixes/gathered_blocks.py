@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 
 from .._compat import blocks, module_stack, partitions, pytorch
-from ..engines import registry, wrap
+from ..engine import registry
+from ..engine.events import wrap
 
 _log = logging.getLogger("deepspeed_clean")
 
@@ -20,22 +20,25 @@ def apply(undo: ExitStack) -> None:
     wrap(undo, GatheredParameters, "__exit__", _exit)
 
 
-def _finish_prefetches(block: Any) -> None:
-    """DeepSpeed skips a parameter in flight on the way in, so that it has no values, and asserts on the way out."""
+def _finish_prefetches(block: GatheredParameters) -> None:
+    """Wait for the block's parameters that are in flight.
+
+    DeepSpeed skips a parameter in flight on the way in, so that it has no values, and asserts on the way out.
+    """
     in_flight = list(filter(partitions.is_in_flight, blocks.parameters_of(block)))
     if in_flight:
-        registries = partitions.prefetch_registries(registry.with_models().values())
+        registries = partitions.prefetch_registries(engine.model for engine in registry.find())
         for param in in_flight:
             partitions.finish_prefetch(param, registries)
 
 
-def _enter(original: Callable[..., Any], block: Any) -> Any:
+def _enter(original: Callable[..., object], block: GatheredParameters) -> object:
     blocks.REGISTRY.add(block)
     _finish_prefetches(block)
     return original(block)
 
 
-def _exit(original: Callable[..., Any], block: Any, *error: Any) -> Any:
+def _exit(original: Callable[..., object], block: GatheredParameters, *error: object) -> object:
     try:
         _finish_prefetches(block)
         if not module_stack.is_forward_running() and not pytorch.is_backward_running():

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from .._compat import anatomy, modules, parallel, partitions, process, quantized
-from ..engines import CONSTRUCTION, Call, State, origin, registry
+from .._compat import anatomy, modules, parallel, parameters, partitions, process, quantized
+from ..engine import registry
+from ..engine.events import CONSTRUCTION, MethodCall
+from ..engine.view import State
 from ..errors import RankError
+from ..shards import guards, zero3
 from ..teardown import workers
-from ..weights import guards, zero3
 
 
 def apply(undo: ExitStack) -> None:
@@ -16,14 +18,14 @@ def apply(undo: ExitStack) -> None:
 
 
 @contextmanager
-def _around_construction(call: Call) -> Iterator[None]:
+def _around_construction(call: MethodCall) -> Iterator[None]:
     with process.resuming_zero_init():
         _prepare(call)
         yield
     process.replace_linear_again(call.model.parameters())
 
 
-def _prepare(call: Call) -> None:
+def _prepare(call: MethodCall) -> None:
     takes_shards = anatomy.stage_in(call.config) == 3 and not anatomy.uses_zenflow(call.config)
     # An inference engine can run on a model that a live ZeRO-3 engine serves.
     guards.check_usable(call.model, takes_shards=takes_shards, trains=call.config is not None)
@@ -32,13 +34,13 @@ def _prepare(call: Call) -> None:
     if not registry.find(State.RUNNING, on=call.model):
         for module in call.model.modules():
             parallel.reconnect(module)
-    modules.remember_user_settings(call.engine, call.model)
+    call.engine.bookkeeping.user_settings = modules.user_settings(call.model)
+    call.engine.bookkeeping.user_attributes = parameters.user_attributes(call.model.parameters())
     workers.remember_cpu_share(registry.find(State.RUNNING))
-    registry.ENGINES.add(call.engine)
-    origin.remember(call.engine)
+    registry.add(call.engine)
 
 
-def _move_shards_to_new_world(call: Call) -> None:
+def _move_shards_to_new_world(call: MethodCall) -> None:
     if not all(map(partitions.move_to_new_world, filter(partitions.is_partitioned, call.model.parameters()))):
         raise RankError(
             "This model's weights are sharded over a process group that has been destroyed, and the new one has "
@@ -46,7 +48,7 @@ def _move_shards_to_new_world(call: Call) -> None:
         )
 
 
-def _take_over_shards(call: Call) -> None:
+def _take_over_shards(call: MethodCall) -> None:
     """Make a model that a teardown left sharded look as if `zero.Init` had built it for this configuration."""
     sharded = list(filter(guards.is_sharded, call.model.modules()))
     params = dict.fromkeys(param for module in sharded for param in module.parameters(recurse=False))

@@ -6,10 +6,11 @@ from then on the layer reads the unchanged shards in the wrong order.
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
 
 from .._compat import accelerator, partitions, quantized
-from ..engines import apply_on_import, wrap
+from ..engine.events import apply_on_import, wrap
 
 
 def apply(undo: ExitStack) -> None:
@@ -17,11 +18,11 @@ def apply(undo: ExitStack) -> None:
         apply_on_import(undo, "bitsandbytes.nn.modules", _wrap_layer)
 
 
-def _wrap_layer(undo: ExitStack, module: Any) -> None:
+def _wrap_layer(undo: ExitStack, module: ModuleType) -> None:
     wrap(undo, module.Linear4bit, "forward", _forward)
 
 
-def _forward(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(original: Callable[..., object], layer: Any, /, *args: object, **kwargs: object) -> object:
     if not (vars(layer).get(quantized.MAY_REPACK) and partitions.is_partitioned(layer.weight)):
         return original(layer, *args, **kwargs)
     try:

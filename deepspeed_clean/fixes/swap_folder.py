@@ -2,16 +2,24 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+
+from deepspeed.runtime.config import DeepSpeedConfig
 
 from .._compat import nvme
-from ..engines import wrap
+from ..engine.events import wrap
 
 
 def apply(undo: ExitStack) -> None:
     wrap(undo, nvme.ParameterSwapper, "__init__", _construct)
 
 
-def _construct(original: Callable[..., None], swapper: Any, /, ds_config: Any, *args: Any, **kwargs: Any) -> None:
+def _construct(
+    original: Callable[..., None],
+    swapper: nvme.ParameterSwapper,
+    /,
+    ds_config: DeepSpeedConfig,
+    *args: object,
+    **kwargs: object,
+) -> None:
     nvme.move_files_aside(ds_config)
     original(swapper, ds_config, *args, **kwargs)

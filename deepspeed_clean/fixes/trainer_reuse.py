@@ -4,25 +4,32 @@ A search's next trial, a second `train()` and a retry with a smaller batch each 
 destroys the last one and goes on using it, or keeps it while the next starts.
 """
 
+from __future__ import annotations
+
 import gc
-import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-from ..engines import apply_on_import, registry, wrap
-from ..errors import DeepSpeedCleanWarning
+from ..engine.events import apply_on_import, wrap
+from ..engine.view import unreleased
+from ..errors import warn
 from ..integrations import accelerate, training_arguments, transformers, trl
 from ..teardown import runner
+from ..teardown.options import validate
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 def apply(undo: ExitStack) -> None:
     apply_on_import(undo, "transformers.trainer", _wrap_trainer)
 
 
-def _wrap_trainer(undo: ExitStack, module: Any) -> None:
-    wrappers: dict[str, Callable[..., Any]] = {
+def _wrap_trainer(undo: ExitStack, module: ModuleType) -> None:
+    wrappers: dict[str, Callable[..., object]] = {
         "create_accelerator_and_postprocess": _create_accelerator,
         "train": _train,
         "_inner_training_loop": _attempt,
@@ -31,43 +38,46 @@ def _wrap_trainer(undo: ExitStack, module: Any) -> None:
         wrap(undo, module.Trainer, name, wrappers[name])
 
 
-def _create_accelerator(original: Callable[..., None], trainer: Any, /) -> None:
-    """accelerate refuses a plugin while it has one. New arguments would have made it forget that one."""
+def _create_accelerator(original: Callable[..., None], trainer: Trainer, /) -> None:
+    """Make way for a new Accelerator.
+
+    accelerate refuses a plugin while it has one. New arguments would have made it forget that one.
+    """
     if trainer.args.deepspeed_plugin is not None:
         accelerate.make_way()
     training_arguments.renew_if_used(trainer.args)
     original(trainer)
 
 
-def _train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _train(original: Callable[..., object], trainer: Trainer, /, *args: object, **kwargs: object) -> object:
     if trainer.is_deepspeed_enabled:
         _release_main_engines(trainer)
         if trainer.model_init is not None:
             _drop_model(trainer)
         elif warning := trl.stale_reference(trainer):
-            warnings.warn(warning, DeepSpeedCleanWarning, stacklevel=3)
+            warn(warning)
     return original(trainer, *args, **kwargs)
 
 
-def _attempt(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`auto_find_batch_size` makes another after each out-of-memory error."""
+def _attempt(original: Callable[..., object], trainer: Trainer, /, *args: object, **kwargs: object) -> object:
+    """Release the last attempt's engine. `auto_find_batch_size` tries again after each out-of-memory error."""
     if trainer.is_deepspeed_enabled:
         _release_main_engines(trainer)
     return original(trainer, *args, **kwargs)
 
 
-def _release_main_engines(trainer: Any) -> None:
+def _release_main_engines(trainer: Trainer) -> None:
     if getattr(trainer, "deepspeed", None) is None:
         return
     # A new ZeRO-3 engine takes shards, and they need no collective: the last trial may have failed on one rank.
-    for engine in registry.unreleased(transformers.main_engines(trainer)):
-        runner.tear_down(engine, weights="sharded")
+    for engine in unreleased(transformers.main_engines(trainer)):
+        runner.tear_down(engine.raw, validate("sharded"))
     transformers.forget_main_engines(trainer)
     transformers.resume(trainer)
 
 
-def _drop_model(trainer: Any) -> None:
-    """The attribute stays, as None: the Trainer reads it before `model_init` has run."""
+def _drop_model(trainer: Trainer) -> None:
+    """Drop the last trial's model. The attribute stays, as None: the Trainer reads it before `model_init` has run."""
     found = getattr(trainer, "model", None)
     model = weakref.ref(found) if found is not None else lambda: None
     trainer.model = trainer.model_wrapped = trainer.callback_handler.model = found = None

@@ -3,13 +3,7 @@
 None imports its framework until it is handed one of the framework's objects.
 """
 
-from typing import Any
-
 from . import accelerate, lightning, transformers
 from .framework import Framework
 
 FRAMEWORKS: tuple[Framework, ...] = (transformers.TRAINER, accelerate.ACCELERATOR, lightning.TRAINER, lightning.FABRIC)
-
-
-def framework_of(thing: Any) -> Framework | None:
-    return next((framework for framework in FRAMEWORKS if isinstance(thing, framework.classes())), None)

@@ -4,36 +4,42 @@ Left alone they make the next `from_pretrained` shard its model, the next plain 
 Accelerator refuse a configuration of its own.
 """
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
+
+if TYPE_CHECKING:
+    from accelerate.state import AcceleratorState
+    from accelerate.utils import DeepSpeedPlugin
 
 _SWITCH = "ACCELERATE_USE_DEEPSPEED"
 _SETTINGS_PREFIX = "ACCELERATE_DEEPSPEED_"
 
 
 def shared() -> dict[str, Any]:
-    """The attributes that every `AcceleratorState` has in common."""
+    """Return the attributes that every `AcceleratorState` has in common."""
     module = sys.modules.get("accelerate.state")
     return {} if module is None else module.AcceleratorState._shared_state
 
 
-def plugins_in(state: dict[str, Any]) -> list[Any]:
+def plugins_in(state: dict[str, object]) -> list[DeepSpeedPlugin]:
     plugins = state.get("deepspeed_plugins")
     return list(plugins.values()) if isinstance(plugins, dict) else [] if plugins is None else [plugins]
 
 
-def is_current(config: Any) -> bool:
-    """Whether an engine's configuration is that of a plugin in the shared state."""
+def is_current(config: object) -> bool:
+    """Return whether an engine's configuration is that of a plugin in the shared state."""
     return any(config is plugin.deepspeed_config for plugin in plugins_in(shared()))
 
 
-def private_copy(state: Any, plugin: Any = None) -> Any:
-    """A state that no reset of the shared one reaches. With a plugin, it is for that plugin."""
+def private_copy(state: AcceleratorState, plugin: DeepSpeedPlugin | None = None) -> AcceleratorState:
+    """Return a state that no reset of the shared one reaches. With a plugin, it is for that plugin."""
     from accelerate import DistributedType, PartialState
     from accelerate.utils import TorchDynamoPlugin
 
@@ -47,7 +53,7 @@ def private_copy(state: Any, plugin: Any = None) -> Any:
     return copy
 
 
-def publish(state: Any) -> None:
+def publish(state: AcceleratorState) -> None:
     """Put a private state to work. Accelerate's optimizer and scheduler wrappers read the shared one."""
     from accelerate import PartialState
 
@@ -59,7 +65,7 @@ def publish(state: Any) -> None:
     state.deepspeed_plugin.select(_from_accelerator_state=True)
 
 
-def stop_sharding_new_models(plugins: list[Any]) -> None:
+def stop_sharding_new_models(plugins: list[DeepSpeedPlugin]) -> None:
     """Take these plugins' configuration from transformers. Another one, made since, stays."""
     bridge = sys.modules.get("transformers.integrations.deepspeed")
     if bridge is not None and bridge._hf_deepspeed_config_weak_ref is not None:
@@ -70,7 +76,7 @@ def stop_sharding_new_models(plugins: list[Any]) -> None:
 
 @contextmanager
 def keeping_load_settings() -> Iterator[None]:
-    """A configuration that is made in this block does not change whether `from_pretrained` shards."""
+    """Keep a configuration that is made in this block from changing whether `from_pretrained` shards."""
     bridge = vars(sys.modules["transformers.integrations.deepspeed"])
     before = bridge["_hf_deepspeed_config_weak_ref"]
     try:
@@ -93,6 +99,9 @@ def reset() -> None:
 
 
 def _is_configured_by_environment() -> bool:
-    """Whether `accelerate launch` or the user set the switch, to give every run DeepSpeed. Accelerate sets it too."""
+    """Return whether `accelerate launch` or the user set the switch, to give every run DeepSpeed.
+
+    Accelerate sets it too.
+    """
     at_start = psutil.Process().environ()
     return at_start.get(_SWITCH, "").lower() == "true" or any(name.startswith(_SETTINGS_PREFIX) for name in os.environ)

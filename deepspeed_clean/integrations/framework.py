@@ -1,26 +1,11 @@
-"""What `release` needs to know of a framework."""
+"""What `resolve` and `release` need to know of a framework."""
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
 
-from torch import nn
-
-from ..engines import registry
-
-# "helper": a reference or reward model, which is not trained. "unlisted": it may be someone else's.
-Role = Literal["trained", "helper", "unlisted"]
-
-
-@dataclass
-class ManagedModel:
-    """A model, and the engines that one Trainer, Accelerator or Fabric has on it."""
-
-    model: nn.Module
-    role: Role = "trained"
-    engines: list[Any] = field(default_factory=list)
-    on_host: bool = False  # The framework has moved it there, so weights="auto" must not move it back.
+from ..engine.model import Model, Purpose
+from ..engine.view import Engine
 
 
 @dataclass(frozen=True)
@@ -28,11 +13,13 @@ class Framework:
     description: str
     paths: tuple[str, ...]  # Of its classes, as "module:name".
     built_attribute: str  # An instance lacks it if its constructor raised before it could have an engine.
-    managed_models: Callable[[Any], list[ManagedModel]]  # In the same order on every rank, the main model first.
-    forget: Callable[[Any], None]  # Drops the references to engines, once they are torn down.
-    plugins: Callable[[Any], list[Any]] = lambda owner: []  # accelerate's `DeepSpeedPlugin`s that it has set up.
-    notes: Callable[[Any], list[str]] = lambda owner: []  # For the report. It is asked before `forget`.
-    advice: Callable[[Any], list[str]] = lambda owner: []  # For the report, and as warnings.
+    models: Callable[
+        [object], list[Model]
+    ]  # With its own engines, in the same order on every rank, the main model first.
+    forget: Callable[[object], None]  # Drops the references to engines, once they are torn down.
+    plugins: Callable[[object], list[object]] = lambda owner: []  # accelerate's `DeepSpeedPlugin`s that it has set up.
+    notes: Callable[[object], list[str]] = lambda owner: []  # For the report. It is asked before `forget`.
+    advice: Callable[[object], list[str]] = lambda owner: []  # For the report, and as warnings.
 
     @property
     def packages(self) -> set[str]:
@@ -41,22 +28,21 @@ class Framework:
     def classes(self) -> tuple[type, ...]:
         return imported(*self.paths)
 
-    def built_among(self, objects: list[Any]) -> list[Any]:
+    def built_among(self, objects: list[object]) -> list[object]:
         return [each for each in objects if isinstance(each, self.classes()) and self.built_attribute in vars(each)]
 
 
 def imported(*paths: str) -> tuple[type, ...]:
-    """Those of the classes that have been imported. The others have no instances."""
+    """Return those of the classes that have been imported. The others have no instances."""
     modules = ((sys.modules.get(module), name) for module, _, name in (path.partition(":") for path in paths))
     return tuple(vars(module)[name] for module, name in modules if module is not None and name in vars(module))
 
 
-def add_engine(models: list[ManagedModel], engine: Any, role: Role = "trained") -> None:
+def add_engine(models: list[Model], engine: Engine, purpose: Purpose = "trained") -> None:
     """File an engine, destroyed or not, under its model."""
-    if (model := registry.model_of(engine)) is None:
+    if not engine.has_model:
         return
-    managed = next((each for each in models if each.model is model), None)
-    if managed is None:
-        models.append(managed := ManagedModel(model, role))
-    if all(engine is not known for known in managed.engines):
-        managed.engines.append(engine)
+    model = next((each for each in models if each.given is engine.model), None)
+    if model is None:
+        models.append(model := Model(engine.model, [], purpose))
+    model.chosen = list(dict.fromkeys([*(model.chosen or ()), engine]))

@@ -1,55 +1,70 @@
-"""PEFT's format for a saved adapter: its names and its configuration."""
+"""PEFT's format for a saved adapter: its names and its configuration. PEFT does the converting."""
+
+from __future__ import annotations
 
 import copy
+import json
 import re
 import sys
 import warnings
 import weakref
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
 from .._compat import pytorch
+from ..engine import extra_state, listing
+from ..engine.listing import Weight
 from ..errors import OptionError
-from ..weights import extra_state, guards, listing
-from ..weights.listing import Weight
+from ..shards import guards
+from . import peft_adapters, peft_merging
 from .framework import imported
+
+if TYPE_CHECKING:
+    from peft import PeftConfig, PeftModel
 
 _PREFIX = "base_model.model."
 
 _loaded_beside: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
+# Settings that do not change what a loaded adapter computes, or that show in the names and shapes of its tensors.
+_HARMLESS = re.compile(
+    "^(inference_mode|base_model|revision|task_type|auto_mapping|peft_version|fan_in|megatron|ensure_weight_tying)"
+    "|^(target_|exclude_|modules_to_save|layers_|rank_pattern|r$|init_)|dropout|_config$"
+)
+_CHANGES_THE_BASE = re.compile("pissa|corda|astra|olora|loftq|lora_ga")
 
-def _is_peft_model(model: Any) -> bool:
+
+def _is_peft_model(model: PeftModel) -> bool:
     return isinstance(model, imported("peft.peft_model:PeftModel"))
 
 
-def names_of(model: Any) -> list[str]:
-    """The adapters of a `PeftModel`, or those that transformers' `add_adapter` gave a model."""
+def names_of(model: PeftModel) -> list[str]:
+    """Return the adapters of a `PeftModel`, or those that transformers' `add_adapter` gave a model."""
     return list(model.peft_config) if _is_peft_model(model) or vars(model).get("_hf_peft_config_loaded") else []
 
 
-def active(model: Any) -> list[str]:
+def active(model: PeftModel) -> list[str]:
     if not names_of(model):
         return []
     return list(model.active_adapters if _is_peft_model(model) else model.active_adapters())
 
 
-def was_loaded_from(model: Any, folder: Path) -> bool:
+def was_loaded_from(model: PeftModel, folder: Path) -> bool:
     """Return whether the model that has the adapters came from this folder."""
     origin = vars(_base_of(model)).get("name_or_path", "") if names_of(model) else ""
     return bool(origin) and Path(origin).resolve() == folder.resolve()
 
 
-def _base_of(model: Any) -> Any:
+def _base_of(model: PeftModel) -> object:
     return model.get_base_model() if _is_peft_model(model) else model
 
 
 def merged(model: torch.nn.Module) -> list[list[str]]:
-    """For each layer, the adapters that are merged into its base weights."""
+    """Return, for each layer, the adapters that are merged into its base weights."""
     return [list(vars(module).get("merged_adapters", ())) for module in model.modules()]
 
 
@@ -58,9 +73,9 @@ def folder_of(adapter: str, folder: Path) -> Path:
 
 
 def saved_weights(
-    model: Any, adapter: str, weights: Sequence[Weight], embeddings: Literal["auto", False]
+    model: PeftModel, adapter: str, weights: Sequence[Weight], embeddings: Literal["auto", False]
 ) -> list[Weight]:
-    """Under the names that they have in its file. PEFT chooses them, from tensors without values."""
+    """Return an adapter's weights under their names in its file. PEFT chooses them, from tensors without values."""
     config = model.peft_config[adapter]
     refusal = OptionError(
         f"PEFT computes what it saves of this {config.peft_type.value} adapter. Release the model first."
@@ -82,7 +97,7 @@ def saved_weights(
     ]
 
 
-def files_of(model: Any, weights: Sequence[Weight], stepped: Container[torch.Tensor]) -> dict[str, list[Weight]]:
+def files_of(model: PeftModel, weights: Sequence[Weight], stepped: Container[torch.Tensor]) -> dict[str, list[Weight]]:
     """Return what goes into each adapter's file: PEFT's choice, and what was trained beside the adapters.
 
     PEFT loads any weight that the file has under the model's own name.
@@ -124,17 +139,60 @@ def note_loaded_beside(model: torch.nn.Module, names: Iterable[str]) -> None:
 
 
 def base_name(name: str) -> str:
-    """What a PEFT model's base weight is called without the adapters."""
+    """Return what a PEFT model's base weight is called without the adapters."""
     return re.sub(r"\.(base_layer|original_module)(?=\.)", "", name.removeprefix(_PREFIX))
 
 
-def unprefixed(model: Any, name: str) -> str:
+def unprefixed(model: PeftModel, name: str) -> str:
     return name if _is_peft_model(model) else name.removeprefix(_PREFIX)
 
 
-def save_config(model: Any, adapter: str, folder: Path) -> None:
+def save_config(model: PeftModel, adapter: str, folder: Path) -> None:
     config, base = copy.deepcopy(model.peft_config[adapter]), _base_of(model)
     config.inference_mode = True
     config.base_model_name_or_path = config.base_model_name_or_path or vars(base).get("name_or_path") or None
     kind = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
     config.save_pretrained(str(folder), auto_mapping_dict=None if config.task_type else kind)
+
+
+def check_config(model: PeftModel, adapter: str, folder: Path) -> None:
+    """Raise if the adapter that is saved in the folder would compute something else with this one's settings."""
+    try:
+        saved = sys.modules["peft"].PeftConfig.from_pretrained(str(folder))
+    except (KeyError, TypeError, ValueError) as error:
+        raise OptionError(f"The adapter's configuration in {folder} cannot be read: {error}.") from error
+    if converting := sys.modules.get("peft.utils.transformers_weight_conversion"):
+        converting.convert_peft_config_for_transformers(saved, peft_merging.base_model_of(model), None)
+    theirs, ours = _settings(saved), _settings(model.peft_config[adapter])
+    for name in sorted(theirs.keys() | ours.keys(), key=lambda name: (name != "peft_type", name)):
+        if theirs.get(name) != ours.get(name):
+            raise OptionError(
+                f"The adapter in {folder} has {name}={theirs.get(name)!r}, and the model's {adapter!r} has "
+                f"{ours.get(name)!r}. Build the model with the saved configuration."
+            )
+
+
+def _settings(config: PeftConfig) -> dict[str, object]:
+    every = json.loads(json.dumps(config.to_dict(), default=lambda v: sorted(v) if isinstance(v, set) else str(v)))
+    settings = {name: value for name, value in every.items() if value and not _HARMLESS.search(name)}
+    if _CHANGES_THE_BASE.match(str(every.get("init_lora_weights")).lower()):
+        settings["init_lora_weights"] = every["init_lora_weights"]
+    return settings
+
+
+def as_loaded(
+    model: PeftModel, adapter: str, saved: Mapping[str, torch.Tensor], expected: Sequence[Weight]
+) -> dict[str, torch.Tensor]:
+    """Return the tensors that PEFT would give the model's `load_state_dict`. `expected` are those of its own file."""
+    # PEFT raises a KeyError for a missing copy of a module. The caller reports all that is missing.
+    lacking = {w.name: w.on_meta() for w in expected if w.name not in saved and "lora_" not in w.name}
+    state = {peft_adapters.unprefixed(model, name): tensor for name, tensor in {**lacking, **saved}.items()}
+    given: dict[str, torch.Tensor] = {}
+    stand_in = pytorch.with_methods(model, load_state_dict=lambda tensors, **_: given.update(tensors))
+    try:
+        with guards.listing_names():
+            sys.modules["peft"].set_peft_model_state_dict(stand_in, state, adapter)
+    except (KeyError, RuntimeError, ValueError) as error:
+        raise OptionError(f"PEFT cannot convert the saved adapter: {type(error).__name__}: {error}.") from error
+    placeholders = set(lacking.values())
+    return {name: tensor for name, tensor in given.items() if tensor not in placeholders}

@@ -14,10 +14,9 @@ import torch
 from torch import nn
 
 from .._compat import quantized
+from ..engine import extra_state, listing
+from ..engine.listing import Unit, Weight
 from ..errors import OptionError
-from ..weights import extra_state, listing
-from ..weights.listing import Weight
-from ..weights.stream import Unit
 from .framework import imported
 
 _MERGEABLE = {
@@ -51,7 +50,7 @@ def _refusal(what: str) -> OptionError:
 
 
 def units(model: nn.Module, weights: Sequence[Weight]) -> list[Unit]:
-    """bitsandbytes' layers are dequantized, also those that have no adapter."""
+    """Return units that give the merged weights. bitsandbytes' layers are dequantized, also those with no adapter."""
     _check(model, weights)
     by_holder: dict[str, list[tuple[str, Weight]]] = collections.defaultdict(list)
     for weight in weights:
@@ -86,12 +85,14 @@ def _check(model: nn.Module, weights: Sequence[Weight]) -> None:
 
 
 def _layers(module: Any, path: str, prefix: str) -> Iterator[tuple[nn.Module, str, str]]:
-    """The modules that remain when PEFT's wrappers are gone, with their prefixes before and after."""
+    """Yield the modules that remain when PEFT's wrappers are gone, with their prefixes before and after."""
     if _is(module, _PEFT_MODEL):
         config = module.active_peft_config
         if config.is_prompt_learning or config.peft_type != "LORA" or getattr(config, "layer_replication", None):
             raise _refusal(
-                f"{config.peft_type.value} adapters" + " with layer_replication" * (config.peft_type == "LORA")
+                "LORA adapters with layer_replication"
+                if config.peft_type == "LORA"
+                else f"{config.peft_type.value} adapters"
             )
         yield from _layers(module.base_model.model, f"{path}base_model.model.", prefix)
     elif _is(module, _SAVED_MODULE):
@@ -113,7 +114,7 @@ def _layers(module: Any, path: str, prefix: str) -> Iterator[tuple[nn.Module, st
 
 
 def _chain(layer: Any) -> list[Any]:
-    """Adapter layers, from the outermost, and then the model's own layer."""
+    """Return the adapter layers, from the outermost, and then the model's own layer."""
     return [layer, *_chain(layer.base_layer)] if _is(layer, _LAYER) else [layer]
 
 
@@ -161,7 +162,7 @@ def _merge(
 
 
 def _copy_with(module: nn.Module, wholes: Mapping[Any, torch.Tensor]) -> Any:
-    """A copy without hooks, whose lists and dictionaries are its own."""
+    """Return a copy without hooks, whose lists and dictionaries are its own."""
     made = object.__new__(type(module))
     vars(made).update({name: copy.copy(v) if type(v) in (list, dict) else v for name, v in vars(module).items()})
     nn.Module.__init__(made)

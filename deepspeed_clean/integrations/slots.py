@@ -22,8 +22,8 @@ _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _ENDS = (type, ModuleType, FunctionType, logging.Logger, torch.Tensor, *weakref.ProxyTypes)
 
 
-class Slot(NamedTuple):
-    parent: "Slot | None"
+class Reference(NamedTuple):
+    parent: "Reference | None"
     key: Any  # A name, an index, a dictionary's key, or the descriptor of one of `__slots__`.
     value: Any
 
@@ -32,13 +32,13 @@ class Slot(NamedTuple):
         return () if self.parent is None else (*self.parent.path, self.key)
 
     def get(self) -> Any:
-        """The value now. A tuple on the way here may have been replaced."""
+        """Return the value now. A tuple on the way here may have been replaced."""
         if self.parent is None or not isinstance(self.value, tuple):
             return self.value
         return dict(_entries(self.parent.get()))[self.key]
 
     def put(self, value: Any) -> None:
-        """No `__setattr__` runs. A tuple is replaced by another."""
+        """Replace the value without running any `__setattr__`. A tuple is replaced by another."""
         assert self.parent is not None
         holder = self.parent.get()
         if isinstance(holder, tuple):
@@ -51,12 +51,15 @@ class Slot(NamedTuple):
             vars(holder)[self.key] = value
 
 
-def find(root: Any, wanted: Callable[[Any], bool], passes_over: Callable[[Any], bool]) -> list[Slot]:
-    """Nearest first. The search enters no engine, function or module's globals, and nothing that it passes over."""
-    found: list[Slot] = []
-    level, seen, count = [Slot(None, None, root)], {id(root)}, 0
+def find(root: Any, wanted: Callable[[Any], bool], passes_over: Callable[[Any], bool]) -> list[Reference]:
+    """Return the wanted values, nearest first.
+
+    Enter no engine, function or module's globals, and nothing passed over.
+    """
+    found: list[Reference] = []
+    level, seen, count = [Reference(None, None, root)], {id(root)}, 0
     for _ in range(_DEEPEST):
-        slots = (Slot(parent, *entry) for parent in level for entry in _entries(parent.value))
+        slots = (Reference(parent, *entry) for parent in level for entry in _entries(parent.value))
         deeper = []
         for slot in slots:
             if (count := count + 1) > _MOST_SLOTS:
@@ -86,7 +89,7 @@ def _entries(holder: Any) -> Iterable[tuple[Any, Any]]:
         return list(dict.items(holder))
     if issubclass(kind, list | tuple | deque):
         return list(enumerate(holder))
-    entries: list[tuple[Any, Any]] = []
+    entries: list[tuple[object, object]] = []
     with suppress(AttributeError):
         entries += object.__getattribute__(holder, "__dict__").items()
     for base in (base for base in kind.__mro__ if vars(base).get("__slots__")):

@@ -3,19 +3,23 @@
 A run fills in what was "auto" in their DeepSpeed configuration, and an evaluation deletes its optimizer's section.
 """
 
+from __future__ import annotations
+
 import functools
 import os
-import warnings
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from .._compat import partitions
-from ..engines import registry
-from ..errors import DeepSpeedCleanWarning
+from ..engine.view import modules_in, parameters_in
+from ..errors import warn
 from . import accelerate_state
 from .framework import imported
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
 
 _LOADED_WHOLE = (
     "These ZeRO-3 TrainingArguments were made before the last release, so this model was loaded whole on every rank, "
@@ -23,10 +27,10 @@ _LOADED_WHOLE = (
     "Trainer a model_init."
 )
 
-_released: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # They are whole because a teardown made them so.
+_released: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # They are whole because a teardown made them so.
 
 
-def renew(args: Any, kind: type | None = None) -> None:
+def renew(args: TrainingArguments, kind: type | None = None) -> None:
     """Read the configuration anew, as their constructor did. With ZeRO-3, `from_pretrained` shards from now on."""
     from accelerate.utils import DeepSpeedPlugin
     from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
@@ -36,27 +40,30 @@ def renew(args: Any, kind: type | None = None) -> None:
     args.deepspeed_plugin = DeepSpeedPlugin(hf_ds_config=args.hf_deepspeed_config)
 
 
-def renew_if_used(args: Any) -> None:
+def renew_if_used(args: TrainingArguments) -> None:
     kind = type(getattr(args, "hf_deepspeed_config", None))
     if _can_renew(args) and (getattr(args.deepspeed_plugin, "_selected", False) or kind is _config_after_release()):
         renew(args, kind)
 
 
-def _can_renew(args: Any) -> bool:
-    """A tool may have written the configuration to a temporary file, or have made the plugin by itself."""
+def _can_renew(args: TrainingArguments) -> bool:
+    """Return whether the configuration can be read again.
+
+    A tool may have written the configuration to a temporary file, or have made the plugin by itself.
+    """
     is_readable = isinstance(args.deepspeed, dict) or (args.deepspeed and os.path.exists(args.deepspeed))
     return bool(is_readable and hasattr(args, "hf_deepspeed_config"))
 
 
-def set_precision(args: Any) -> None:
-    """As a new Accelerator would. transformers 4 passes the precision through the environment."""
+def set_precision(args: TrainingArguments) -> None:
+    """Set the precision as a new Accelerator would. transformers 4 passes it through the environment."""
     chosen = "fp16" if args.fp16 else "bf16" if args.bf16 else os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     args.deepspeed_plugin.set_mixed_precision(getattr(args, "mixed_precision", chosen))
 
 
-def ready_for_reuse(args: Any, model: nn.Module | None) -> None:
+def ready_for_reuse(args: TrainingArguments, model: nn.Module | None) -> None:
     """Renew them for another Trainer, and leave `from_pretrained` as it is."""
-    _released.update([] if model is None else registry.modules_in(model))
+    _released.update([] if model is None else modules_in(model))
     if _can_renew(args):
         with accelerate_state.keeping_load_settings():
             renew(args, _config_after_release())
@@ -67,13 +74,13 @@ def _config_after_release() -> type:
     from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
     class ConfigAfterRelease(HfTrainerDeepSpeedConfig):  # type: ignore[misc]
-        def trainer_config_finalize(self, args: Any, model: nn.Module, num_training_steps: int) -> None:
+        def trainer_config_finalize(self, args: TrainingArguments, model: nn.Module, num_training_steps: int) -> None:
             if self.is_zero3() and _was_loaded_whole(model):
-                warnings.warn(_LOADED_WHOLE, DeepSpeedCleanWarning, stacklevel=2)
+                warn(_LOADED_WHOLE)
             super().trainer_config_finalize(args, model, num_training_steps)
 
-        def __reduce__(self) -> tuple[Any, ...]:
-            """Each checkpoint has the arguments in it, and must open without this package."""
+        def __reduce__(self) -> tuple[object, ...]:
+            """Pickle as the base class: each checkpoint has the arguments, and must open without this package."""
             return object.__new__, (HfTrainerDeepSpeedConfig,), vars(self)
 
     return ConfigAfterRelease
@@ -81,5 +88,5 @@ def _config_after_release() -> type:
 
 def _was_loaded_whole(model: nn.Module) -> bool:
     kinds = imported("transformers.modeling_utils:PreTrainedModel")
-    loaded = (module for module in registry.modules_in(model) if isinstance(module, kinds) and module not in _released)
-    return any(not any(map(partitions.is_partitioned, registry.parameters_in(module))) for module in loaded)
+    loaded = (module for module in modules_in(model) if isinstance(module, kinds) and module not in _released)
+    return any(not any(map(partitions.is_partitioned, parameters_in(module))) for module in loaded)

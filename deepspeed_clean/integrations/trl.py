@@ -3,14 +3,19 @@
 TRL chooses the reference model, so the notes only tell the user what it has chosen.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from .._compat import anatomy, partitions
-from ..engines import registry
-from ..weights import zero3
+from .._compat import partitions
+from ..engine.view import without_engine
+from ..shards import zero3
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 _REFERENCE_ADAPTER = "ref"
 _OWN_REFERENCE = (
@@ -21,26 +26,29 @@ _ELEMENTS_COMPARED = 4096
 _ROUNDING = {"rtol": 2**-7, "atol": 1e-6}  # One step of bf16.
 
 
-def _is_trls(trainer: Any, name: str = "") -> bool:
+def _is_trls(trainer: Trainer, name: str = "") -> bool:
     return any(kind.__module__.startswith("trl.") and name in ("", kind.__name__) for kind in type(trainer).__mro__)
 
 
-def _checkpoint_of(model: Any) -> str:
+def _checkpoint_of(model: nn.Module | None) -> str:
     return str(getattr(getattr(model, "config", None), "_name_or_path", ""))
 
 
-def _adapters(model: Any) -> dict[str, Any]:
+def _adapters(model: nn.Module | None) -> dict[str, object]:
     return getattr(model, "peft_config", None) or {}
 
 
-def notes(trainer: Any, model: Any) -> list[str]:
+def notes(trainer: Trainer, model: nn.Module | None) -> list[str]:
     if _is_trls(trainer, "SFTTrainer") and not _adapters(model) and (checkpoint := _checkpoint_of(model)):
         return [f"Given this model and no ref_model, TRL may load {checkpoint!r} as the reference. {_OWN_REFERENCE}"]
     return []
 
 
-def advice(trainer: Any, model: Any) -> list[str]:
-    """The adapter stays: the trainer needs it to go on, and it may be the only copy of the weights before this run."""
+def advice(trainer: Trainer, model: nn.Module | None) -> list[str]:
+    """Return advice on TRL's reference adapter.
+
+    The adapter stays: the trainer needs it to go on, and it may be the only copy of the weights before this run.
+    """
     adapters = _adapters(model)
     # TRL gives its copy the same configuration object.
     if _is_trls(trainer) and adapters.get(_REFERENCE_ADAPTER, False) is adapters.get("default"):
@@ -52,10 +60,10 @@ def advice(trainer: Any, model: Any) -> list[str]:
     return []
 
 
-def stale_reference(trainer: Any) -> str | None:
-    """A warning, if the reference comes from the policy's checkpoint and the policy has been trained since."""
+def stale_reference(trainer: Trainer) -> str | None:
+    """Return a warning if the reference comes from the policy's checkpoint and the policy has been trained since."""
     policy, reference = (vars(trainer).get(name) for name in ("model", "ref_model"))
-    reference = registry.model_of(reference) if anatomy.is_engine(reference) else reference
+    reference = None if reference is None else without_engine(reference)
     if not _is_trls(trainer) or policy is None or reference is None or trainer.state.global_step:
         return None
     if (checkpoint := _checkpoint_of(policy)) and checkpoint == _checkpoint_of(reference):
@@ -69,7 +77,7 @@ def stale_reference(trainer: Any) -> str | None:
 
 
 def _differ(ours: nn.Parameter, theirs: nn.Parameter | None) -> bool:
-    """As far as the first elements that this rank has of both can show."""
+    """Return whether two weights differ in the first elements that this rank has of both."""
     if theirs is None or partitions.whole_shape(ours) != partitions.whole_shape(theirs) or theirs.is_meta:
         return False
     shards = {param: zero3.shard_of(param) for param in (ours, theirs) if partitions.is_partitioned(param)}
@@ -84,8 +92,11 @@ def _differ(ours: nn.Parameter, theirs: nn.Parameter | None) -> bool:
     return not torch.allclose(first, second, **_ROUNDING)  # type: ignore[arg-type]
 
 
-def generation_calls(trainer: Any) -> list[tuple[Any, str, bool]] | None:
-    """An owner and a name for each, and whether the trainer's weights are used inside. None for other trainers."""
+def generation_calls(trainer: Trainer) -> list[tuple[object, str, bool]] | None:
+    """Return the owner and name of each call that generates, and whether it uses the weights.
+
+    Other trainers get None.
+    """
     if not (_is_trls(trainer) and hasattr(trainer, "_generate")):
         return None
     calls = [(trainer, "_generate", True)]

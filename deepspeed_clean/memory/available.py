@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from .._compat import cuda_allocator
-from ..ranks import hosts
+from ..distributed import hosts
 
 # Running out of host memory kills the process, and the weights with it, so the last part is never planned for.
 _USABLE_SHARE = 0.95
@@ -33,7 +33,10 @@ _PROC, _SYS = Path("/proc"), Path("/sys")
 
 
 def host_limits(process: int | str = "self") -> dict[str, int]:
-    """The bytes left under each limit on a process's host memory. Processes that share a limit get the same name."""
+    """Return the bytes left under each limit on a process's host memory.
+
+    Processes that share a limit get the same name.
+    """
     found = {"host memory": psutil.virtual_memory().available}
     found.update(cgroup_rooms(_PROC / str(process), _SYS))
     found.update(numa_rooms(_PROC / str(process), _SYS))
@@ -41,7 +44,7 @@ def host_limits(process: int | str = "self") -> dict[str, int]:
 
 
 def ranks_under(limit: str) -> int:
-    """How many ranks on this machine, with this one, share one of its limits."""
+    """Return how many ranks on this machine, with this one, share one of its limits."""
     return min(1 + sum(limit in host_limits(process) for process in hosts.other_ranks()), hosts.world_size())
 
 
@@ -52,7 +55,7 @@ def _read(path: Path) -> str:
 
 
 def cgroup_rooms(process: Path, system: Path) -> Iterator[tuple[str, int]]:
-    """The room under the limit of a process's cgroup, and of each ancestor. Page cache counts as room."""
+    """Yield the room under the limit of a process's cgroup, and of each ancestor. Page cache counts as room."""
     for line in _read(process / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -71,7 +74,7 @@ def cgroup_rooms(process: Path, system: Path) -> Iterator[tuple[str, int]]:
 
 
 def numa_rooms(process: Path, system: Path) -> Iterator[tuple[str, int]]:
-    """The room on the NUMA nodes to which a cpuset or `numactl --membind` confines a process, if either does."""
+    """Yield the room on the NUMA nodes to which a cpuset or `numactl --membind` confines a process, if either does."""
     folder = system / "devices/system/node"
     if len(every := numbers_in(_read(folder / "has_memory"))) < 2:
         return
@@ -87,19 +90,19 @@ def numa_rooms(process: Path, system: Path) -> Iterator[tuple[str, int]]:
 
 
 def numbers_in(ranges: str) -> set[int]:
-    """From the kernel's notation, such as `0-1,4`."""
+    """Return the numbers in the kernel's notation, such as `0-1,4`."""
     found = re.findall(r"(\d+)(?:-(\d+))?", ranges)
     return {number for first, last in found for number in range(int(first), int(last or first) + 1)}
 
 
 def in_address_space() -> int:
-    """Bytes that this process can still map under `ulimit -v`."""
+    """Return the bytes that this process can still map under `ulimit -v`."""
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     return sys.maxsize if limit == resource.RLIM_INFINITY else max(limit - psutil.Process().memory_info().vms, 0)
 
 
 def for_this_rank() -> int:
-    """Host bytes that this rank can take if every rank on the machine takes as much."""
+    """Return the host bytes that this rank can take if every rank on the machine takes as much."""
     return min(min(host_limits().values()) // hosts.ranks_here(), in_address_space())
 
 
@@ -122,18 +125,21 @@ def _needs_of(process: int) -> int:
     return total
 
 
-def for_waking(nbytes: int) -> int:
-    """Return the host bytes that are left if each rank that still sleeps on this machine wakes as much as this one."""
+def for_waking(nbytes: int) -> dict[str, int]:
+    """Return the room under each limit if every rank that still sleeps on this machine wakes as much as this one."""
     rooms = host_limits()
     for process in hosts.other_ranks():
         if needed := min(_needs_of(process), nbytes):
             for limit in rooms.keys() & host_limits(process).keys():
-                rooms[limit] -= needed
-    return max(min(rooms.values()), 0)
+                rooms[limit] = max(rooms[limit] - needed, 0)
+    return rooms
 
 
 def on_device(device: torch.device) -> int:
-    """Device bytes that this process can still allocate. Only CUDA says; elsewhere the allocation itself decides."""
+    """Return the bytes that this process can still allocate.
+
+    Only CUDA says; elsewhere the allocation itself decides.
+    """
     if device.type != "cuda":
         return sys.maxsize
     free, total = torch.cuda.mem_get_info(device)

@@ -1,8 +1,6 @@
 """Giving freed memory back to the driver and the operating system."""
 
 import ctypes
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 
@@ -10,8 +8,8 @@ from .._compat import accelerator, cuda_allocator, pytorch
 from . import host_buffer
 
 
-def is_private(segment: Mapping[str, Any]) -> bool:
-    """Whether a segment of the allocator's snapshot belongs to a CUDA graph or a `MemPool`."""
+def is_private(segment: cuda_allocator.RawSegment) -> bool:
+    """Return whether a segment of the allocator's snapshot belongs to a CUDA graph or a `MemPool`."""
     return tuple(segment["segment_pool_id"]) != (0, 0)
 
 
@@ -26,14 +24,14 @@ def empty_device_cache() -> None:
 
 
 def has_private_pools() -> bool:
-    """Whether a CUDA graph or a `MemPool` has memory of its own."""
+    """Return whether a CUDA graph or a `MemPool` has memory of its own."""
     if torch.cuda.get_allocator_backend() != "native":  # No way to tell.
         return True
     return any(map(is_private, cuda_allocator.snapshot()))
 
 
 def keeps_pinned_memory() -> bool:
-    """Whether freed pinned memory stays in PyTorch's cache for good."""
+    """Return whether freed pinned memory stays in PyTorch's cache for good."""
     return torch.cuda.is_initialized() and cuda_allocator.pinned_cache_emptier() is None
 
 

@@ -10,13 +10,13 @@ import ctypes
 import mmap
 import queue
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 
 import torch
 
 from .._compat import pytorch
+from ..distributed import streams
 from ..errors import DoesNotFitError
-from ..ranks import streams
 from . import host_buffer, pages
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # A target and its source.
@@ -28,6 +28,10 @@ _PIECE = 4 * pages.HUGE_PAGE
 _AHEAD = 256 * 2**20
 _WORTH_STAGING = 16 * 2**20
 
+# Sizes in PyTorch's CUDA allocator: blocks are multiples of the first, and those above the second share a pool.
+_BLOCK = 512
+SMALL = 2**20
+
 
 def copy(pairs: Iterable[Pair]) -> None:
     with Copier() as copier:
@@ -36,7 +40,7 @@ def copy(pairs: Iterable[Pair]) -> None:
 
 @contextlib.contextmanager
 def meanwhile(pairs: Iterable[Pair]) -> Iterator[None]:
-    """The copies run during this block, and have ended after it."""
+    """Run the copies during this block, and wait for them at its end."""
     with Copier() as copier:
         started = [(target, copier.start(target, source.data), source) for target, source in pairs]
         yield
@@ -45,7 +49,7 @@ def meanwhile(pairs: Iterable[Pair]) -> Iterator[None]:
 
 
 class Copier(contextlib.ExitStack):
-    """It starts its threads and pins its staging slots when they are first needed, and keeps them until it closes."""
+    """A series of copies. It starts threads and pins slots when they are first needed, and keeps them to its end."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,7 +58,7 @@ class Copier(contextlib.ExitStack):
         self._unstaged = 0
 
     def copy(self, pairs: Iterable[Pair]) -> Generator[torch.Tensor, None, None]:
-        """Yields each target when it has been filled, in order. It takes pairs a little ahead of that."""
+        """Yield each target when it has been filled, in order. Pairs are taken a little ahead of that."""
         pending: deque[tuple[torch.Tensor, _Waits]] = deque()
         ahead = 0
         for target, source in pairs:
@@ -68,7 +72,7 @@ class Copier(contextlib.ExitStack):
             yield _when_filled(*pending.popleft())
 
     def start(self, target: torch.Tensor, source: torch.Tensor) -> _Waits:
-        """Returns what to wait for: nothing if the copy is done, or stays on the device."""
+        """Start a copy, and return what to wait for: nothing if the copy is done, or stays on the device."""
         on_host, other = (target, source) if target.is_cpu else (source, target)
         if not (on_host.is_cpu and (other.is_cpu or other.is_cuda) and _is_one_run_of_bytes(target, source)):
             target.copy_(source)
@@ -102,7 +106,10 @@ class Copier(contextlib.ExitStack):
         self._workers = self._slots = None
 
     def _can_stage(self, nbytes: int) -> bool:
-        """It tries once to pin the slots. The driver may not get to that while a collective blocks the GPU."""
+        """Return whether there are pinned slots.
+
+        It tries once to pin the slots. The driver may not get to that while a collective blocks the GPU.
+        """
         is_first = self._unstaged < _WORTH_STAGING <= self._unstaged + nbytes
         self._unstaged += nbytes
         if is_first and not streams.is_beside_stuck_work():
@@ -115,7 +122,7 @@ class Copier(contextlib.ExitStack):
 
 
 def _is_one_run_of_bytes(target: torch.Tensor, source: torch.Tensor) -> bool:
-    """A storage may have been resized to less than its tensor."""
+    """Return whether the copy is one of raw bytes. A storage may have been resized to less than its tensor."""
     return (target.dtype, target.shape) == (source.dtype, source.shape) and all(
         pytorch.is_ordinary(each)
         and each.is_contiguous()
@@ -136,7 +143,7 @@ def _copy_in_host(target: torch.Tensor, source: torch.Tensor, start: int, size: 
 
 
 def _download(target: torch.Tensor, start: int, piece: torch.Tensor, stream: torch.cuda.Stream, slots: _Slots) -> None:
-    """On the caller's stream, and so after whatever the caller had queued."""
+    """Copy a piece to the host on the caller's stream, and so after whatever the caller had queued."""
     slot, size = slots.get(), piece.nbytes
     try:
         torch.cuda.set_stream(stream)
@@ -155,3 +162,44 @@ def _upload(source: torch.Tensor, start: int, piece: torch.Tensor, stream: torch
             piece.copy_(slot[:size])
     finally:
         slots.put(slot)
+
+
+def move(
+    tensors: Sequence[torch.Tensor],
+    device: torch.device,
+    advance: Callable[[int], object] = int,
+    copier: Copier | None = None,
+) -> None:
+    """Give each tensor a new, unpinned storage on the device. `advance` is told the bytes of each."""
+    reserve((tensor.nbytes for tensor in tensors), device)
+    slots = (torch.empty_like(tensor.data, device=device, pin_memory=False) for tensor in tensors)
+    move_into(tensors, slots, advance, copier)
+
+
+def move_into(
+    tensors: Sequence[torch.Tensor],
+    slots: Iterable[torch.Tensor],
+    advance: Callable[[int], object] = int,
+    copier: Copier | None = None,
+) -> None:
+    """Move each tensor by assignment to its `data`, so that it keeps its identity and is valid at every moment."""
+    with Copier() as own:
+        for filled, tensor in zip((copier or own).copy(zip(slots, tensors, strict=True)), tensors, strict=True):
+            tensor.data = filled
+            advance(tensor.nbytes)
+
+
+def block_size(nbytes: int) -> int:
+    return -(-nbytes // _BLOCK) * _BLOCK
+
+
+def reserve(sizes: Iterable[int], device: torch.device) -> None:
+    """Leave one free segment in the cache, from which allocations of these sizes are then cut back to back.
+
+    Left to itself the allocator puts tensors of 1 to 10 MiB in segments of 20 MiB, and can waste a third of each.
+    """
+    total = sum(block_size(size) for size in sizes if size > SMALL)
+    if device.type == "cuda" and total:
+        # The allocator splits a block only if over 1 MiB remains. Without the segment the tensors may still fit.
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            torch.empty(total + SMALL + _BLOCK, dtype=torch.uint8, device=device)

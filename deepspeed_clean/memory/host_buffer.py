@@ -17,12 +17,12 @@ from contextvars import ContextVar
 
 import torch
 
-from .._compat import accelerator
+from .._compat import HOST, accelerator
+from ..distributed import DEFAULT_TIMEOUT, SHORT_WAIT, streams
+from ..distributed.deadlines import Task
 from ..errors import DoesNotFitError
-from ..ranks import DEFAULT_TIMEOUT, SHORT_WAIT, streams
-from ..ranks.deadlines import Task
 from ..reports import format_bytes
-from . import available, pages
+from . import capacity, pages
 
 _FEWEST_PAGES = 4  # For one thread.
 _ALIGNMENT = 512  # As in PyTorch's CUDA allocator, on which kernels rely.
@@ -57,12 +57,12 @@ def pinned_bytes() -> int:
 
 
 def owns(address: int) -> bool:
-    """Whether a buffer starts here."""
+    """Return whether a buffer starts here."""
     return any(region.address == address for region in list(_regions))
 
 
 def allocate(nbytes: int) -> torch.Tensor:
-    """Zeroed bytes. They are pinned unless there is no GPU or the driver refuses; `is_pinned` tells."""
+    """Return zeroed bytes. They are pinned unless there is no GPU or the driver refuses; `is_pinned` tells."""
     try:
         region = _Region(nbytes)
     except (OSError, OverflowError) as error:
@@ -83,7 +83,7 @@ def allocate(nbytes: int) -> torch.Tensor:
 
 
 def size_for(sizes: Iterable[int]) -> int:
-    """Of a buffer with a slot of each of these sizes."""
+    """Return the size of a buffer with a slot of each of these sizes."""
     return sum(size + -size % _ALIGNMENT for size in sizes)
 
 
@@ -101,14 +101,15 @@ def is_pinned(buffer: torch.Tensor) -> bool:
 
 
 def _fault_in(address: int, nbytes: int) -> None:
-    """Running out of memory would kill the process. Other ranks take theirs meanwhile, so look again and again."""
+    """Take the pages, and check the room again and again.
+
+    Running out of memory would kill the process, and other ranks take theirs meanwhile.
+    """
     pages.advise(address, nbytes, mmap.MADV_HUGEPAGE)
     with pages.Workers() as workers:
         for done in range(0, nbytes, _BETWEEN_CHECKS):
-            name, room = min(available.host_limits().items(), key=lambda limit: limit[1])
-            if nbytes - done > room:
-                needed, left = format_bytes(nbytes), format_bytes(done + room)
-                raise DoesNotFitError(f"A host buffer needs {needed} of {name}, and {left} is available.")
+            rest = capacity.demand({HOST: nbytes - done}, others="nothing")
+            capacity.require("The rest of a host buffer", {**rest, "room": {}})  # It has its addresses already.
             end = min(done + _BETWEEN_CHECKS, nbytes)
             size = pages.HUGE_PAGE * max(-(-(end - done) // (pages.HUGE_PAGE * workers.count)), _FEWEST_PAGES)
             for job in [workers.start(_touch, address + at, min(size, end - at)) for at in range(done, end, size)]:
@@ -121,7 +122,7 @@ def _touch(address: int, nbytes: int) -> None:
 
 
 def _register(region: _Region, owner: torch.Tensor) -> None:
-    """`owner` keeps the memory mapped, should the caller be interrupted."""
+    """Pin a region. `owner` keeps the memory mapped, should the caller be interrupted."""
     if accelerator.register(region.address, region.nbytes, _PORTABLE_AND_MAPPED):
         region.is_registered = True
         # Otherwise the kernel copies every pinned page at each fork.
@@ -129,7 +130,7 @@ def _register(region: _Region, owner: torch.Tensor) -> None:
 
 
 def _free(region: _Region) -> None:
-    """When the last view has gone. A forked child keeps the region: it may have mapped something else there."""
+    """Free a region whose last view has gone. A forked child keeps it: it may have mapped something else there."""
     if region.process != os.getpid():
         return
     if not region.is_registered:
@@ -161,7 +162,7 @@ def _unregister(region: _Region) -> None:
 
 @contextlib.contextmanager
 def freed_in_background() -> Iterator[None]:
-    """Inside this block, dropping a buffer's last view does not wait for the driver. Call `finish_freeing` later."""
+    """Keep dropped buffers from waiting for the driver in this block. Call `finish_freeing` later."""
     token = _in_background.set(True)
     try:
         yield

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..ranks import hosts
+from ..distributed import hosts
 from . import available
 
 HUGE_PAGE = 2 * 2**20
@@ -27,7 +27,7 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def advise(address: int, nbytes: int, advice: int) -> bool:
-    """For every page that these bytes touch. Whether the kernel took the advice."""
+    """Advise the kernel on every page that these bytes touch, and return whether it took the advice."""
     return not _madvise(address - address % mmap.PAGESIZE, nbytes + address % mmap.PAGESIZE, advice)
 
 
@@ -37,7 +37,7 @@ def populate(address: int, nbytes: int) -> bool:
 
 
 def cores_near_gpu() -> set[int]:
-    """Those of this thread's cores that are on the GPU's NUMA node. All of them, if none is or nothing says."""
+    """Return this thread's cores that are on the GPU's NUMA node, or all of them if none is or nothing says."""
     allowed = os.sched_getaffinity(0)
     gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device()) if torch.cuda.is_initialized() else None
     with contextlib.suppress(AttributeError, OSError):  # Older releases of PyTorch do not give the PCI address.
@@ -47,14 +47,14 @@ def cores_near_gpu() -> set[int]:
 
 
 class Workers(ThreadPoolExecutor):
-    """This rank's share of the cores. Linux puts a page on the node of the thread that touches it first."""
+    """Threads on this rank's share of the cores. Linux puts a page on the node of the first thread to touch it."""
 
     def __init__(self) -> None:
         cores = cores_near_gpu()
         self.count = max(min(len(os.sched_getaffinity(0)) // hosts.ranks_here(), len(cores), _MOST_THREADS), 1)
         super().__init__(self.count, "deepspeed_clean", _run_on, (cores,))
 
-    def start(self, job: Callable[..., None], *args: Any) -> Future[None]:
+    def start(self, job: Callable[..., None], *args: object) -> Future[None]:
         try:
             return self.submit(job, *args)
         except RuntimeError:  # In an `atexit` handler no pool takes work.

@@ -12,16 +12,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
 from .._compat import HOST, pytorch, storages
-from .._compat.pytorch.storages import Action
+from .._compat.pytorch.storages import BuiltinCall
 from ..errors import DoesNotFitError
 from ..reports import Role, format_bytes
-from . import available, copying, host_buffer, native, pages
+from . import available, capacity, copying, host_buffer, native, pages
 
 Storage = torch.UntypedStorage
 
@@ -29,7 +28,7 @@ _ON_DISK = "This tensor is asleep in a file, where the GPU cannot read it. Call 
 
 
 @dataclass(frozen=True)
-class Home:
+class Origin:
     """Where a storage was, and will be again."""
 
     role: Role
@@ -39,19 +38,19 @@ class Home:
 
 
 class Slot:
-    def __init__(self, storage: Storage, home: Home, values: torch.Tensor, buffer: torch.Tensor | None) -> None:
-        """The values lie in the buffer, or without one in a file."""
-        self.home, self.values, self.buffer, self.is_on_disk = home, values, buffer, buffer is None
+    def __init__(self, storage: Storage, origin: Origin, values: torch.Tensor, buffer: torch.Tensor | None) -> None:
+        """Return the values lie in the buffer, or without one in a file."""
+        self.origin, self.values, self.buffer, self.is_on_disk = origin, values, buffer, buffer is None
         self._storage = storages.WeakRef(storage)  # Meanwhile no other storage gets its key.
         self.need: available.Need | None = None  # Shared by the slots that return to the host together.
         self._visible = values if self.is_readable else _placeholder()
 
     @property
     def is_readable(self) -> bool:
-        return self.home.device == HOST or not self.is_on_disk
+        return self.origin.device == HOST or not self.is_on_disk
 
     @property
-    def __array_interface__(self) -> dict[str, Any]:
+    def __array_interface__(self) -> dict[str, object]:
         return {
             "shape": (len(self.values),),
             "typestr": "|u1",
@@ -60,10 +59,10 @@ class Slot:
         }
 
     def as_storage(self) -> Storage:
-        """One on the home device, which keeps this slot alive."""
-        if self.home.device == HOST:
+        """Return a storage on the original device, which keeps this slot alive."""
+        if self.origin.device == HOST:
             return torch.from_numpy(np.asarray(self)).untyped_storage()
-        return torch.as_tensor(_OnGpu(self), device=self.home.device).untyped_storage()
+        return torch.as_tensor(_OnGpu(self), device=self.origin.device).untyped_storage()
 
 
 class _OnGpu:
@@ -75,7 +74,10 @@ _slots: dict[int, weakref.ref[Slot]] = {}
 
 
 def _placeholder() -> torch.Tensor:
-    """PyTorch wants an address that the GPU knows, even for a storage that nothing may read."""
+    """Return one pinned byte.
+
+    PyTorch wants an address that the GPU knows, even for a storage that nothing may read.
+    """
     return torch.empty(1, dtype=torch.uint8, device=HOST, pin_memory=True)
 
 
@@ -105,7 +107,7 @@ def slots() -> list[Slot]:
 
 
 def bytes_in(storage: Storage) -> torch.Tensor:
-    """Wherever they are."""
+    """Return the storage's bytes, wherever they are."""
     if (slot := slot_of(storage)) is not None:
         return slot.values
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
@@ -115,10 +117,10 @@ class Change:
     """Moves that take place together or not at all. Until `commit`, they only fill memory that nothing else sees."""
 
     def __init__(self) -> None:
-        self._actions: list[Action] = []
+        self._actions: list[BuiltinCall] = []
         self._held: list[Storage] = []
 
-    def also(self, action: Action) -> None:
+    def also(self, action: BuiltinCall) -> None:
         self._actions.append(action)
 
     def swap(self, storage: Storage, other: Storage) -> None:
@@ -131,39 +133,39 @@ class Change:
         if not slot.is_readable:
             self.also(storages.forbidding_access(storage, _ON_DISK))
 
-    def park_in(self, buffer: torch.Tensor, moving: Sequence[tuple[Storage, Home]]) -> Iterable[copying.Pair]:
-        """The copies to make before `commit`. The buffer is pinned."""
+    def park_in(self, buffer: torch.Tensor, moving: Sequence[tuple[Storage, Origin]]) -> Iterable[copying.Pair]:
+        """Plan moves into a pinned buffer, and yield the copies to make before `commit`."""
         places = host_buffer.slots_in(buffer, [storage.nbytes() for storage, _ in moving])
-        for (storage, home), values in zip(moving, places, strict=True):
+        for (storage, origin), values in zip(moving, places, strict=True):
             yield values, bytes_in(storage)
-            self.park(storage, Slot(storage, home, values, buffer))
+            self.park(storage, Slot(storage, origin, values, buffer))
 
-    def bring_home(self, moving: Iterable[Storage]) -> Iterable[copying.Pair]:
-        """The copies to make before `commit`."""
+    def unpark(self, moving: Iterable[Storage]) -> Iterable[copying.Pair]:
+        """Plan the moves back, and yield the copies to make before `commit`."""
         for storage in moving:
             if (slot := slot_of(storage)) is not None:
-                yield (fresh := _allocate(slot.home, storage.nbytes())), slot.values
+                yield (fresh := _allocate(slot.origin, storage.nbytes())), slot.values
                 self.swap(storage, fresh.untyped_storage())
                 self.also(partial(_slots.pop, storages.key_of(storage)))
 
     def commit(self) -> None:
-        """Python handles Ctrl-C only between bytecodes, and this loop runs none."""
+        """Make all the moves. Python handles Ctrl-C only between bytecodes, and this loop runs none."""
         deque(map(partial.__call__, self._actions), maxlen=0)  # type: ignore[arg-type]
 
     def __enter__(self) -> "Change":
         return self
 
     def __exit__(self, *error: object) -> None:
-        """This frees what the storages had before a commit, or what they were to get."""
+        """Free what the storages had before a commit, or what they were to get."""
         self._actions.clear()
         self._held.clear()
 
 
-def _allocate(home: Home, nbytes: int) -> torch.Tensor:
-    if home.is_pinned and nbytes >= pages.HUGE_PAGE:
+def _allocate(origin: Origin, nbytes: int) -> torch.Tensor:
+    if origin.is_pinned and nbytes >= pages.HUGE_PAGE:
         return pinned_buffer(nbytes)
-    with nullcontext() if home.stream is None else torch.cuda.stream(_stream(home.stream, home.device)):
-        return torch.empty(nbytes, dtype=torch.uint8, device=home.device, pin_memory=home.is_pinned)
+    with nullcontext() if origin.stream is None else torch.cuda.stream(_stream(origin.stream, origin.device)):
+        return torch.empty(nbytes, dtype=torch.uint8, device=origin.device, pin_memory=origin.is_pinned)
 
 
 @functools.cache
@@ -171,13 +173,11 @@ def _stream(handle: int, device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
 
 
-def check_room_at_home(moving: Iterable[Storage]) -> None:
+def check_room_to_unpark(moving: Iterable[Storage]) -> None:
     found, needed = list(filter(None, map(slot_of, moving))), Counter[torch.device]()
     for slot in found:
-        needed[slot.home.device] += len(slot.values)
-    for device, nbytes in needed.items():
-        if nbytes > (room := available.for_waking(nbytes) if device == HOST else available.on_device(device)):
-            raise DoesNotFitError(f"Waking needs {format_bytes(nbytes)} on {device}; {format_bytes(room)} is free.")
+        needed[slot.origin.device] += len(slot.values)
+    capacity.require("Waking", capacity.demand(needed, others="waking"))
     for need in filter(None, (slot.need for slot in found)):
         need.withdraw()  # From now on the other ranks see the memory being taken, and would count it twice.
 
@@ -189,11 +189,11 @@ def give_own_copy(storage: Storage) -> None:
         change.commit()
 
 
-def bring_home(moving: Iterable[Storage]) -> None:
+def unpark(moving: Iterable[Storage]) -> None:
     if moving := list(filter(slot_of, moving)):
-        check_room_at_home(moving)
+        check_room_to_unpark(moving)
         with Change() as change:
-            copying.copy(change.bring_home(moving))
+            copying.copy(change.unpark(moving))
             change.commit()
 
 
@@ -203,7 +203,7 @@ def are_all_readable() -> bool:
 
 def make_readable(wanted: Iterable[Storage]) -> None:
     """Move what a GPU has parked in a file to a host buffer."""
-    moving = [(each, slot.home) for each in wanted if (slot := slot_of(each)) and not slot.is_readable]
+    moving = [(each, slot.origin) for each in wanted if (slot := slot_of(each)) and not slot.is_readable]
     if moving:
         with Change() as change:
             buffer = pinned_buffer(host_buffer.size_for(storage.nbytes() for storage, _ in moving))

@@ -11,10 +11,9 @@ from typing import Any
 import psutil
 import torch
 
-from .._compat import cuda_allocator
+from .._compat import cuda_allocator, pytorch
 from ..reports import Readings
 from . import host_buffer
-from .inventory import total_bytes
 
 
 def take() -> Readings:
@@ -33,7 +32,7 @@ class _MallocInfo(ctypes.Structure):
 
 
 def live_bytes() -> int:
-    """Bytes in use on the device, pinned, and on the heap, as the allocators themselves count them."""
+    """Return the bytes in use on the device, pinned, and on the heap, as the allocators themselves count them."""
     now = take()
     return now.allocated + now.pinned + _heap_bytes()
 
@@ -47,7 +46,7 @@ def _mallinfo() -> Any:
 
 
 def malloc_bytes() -> int | None:
-    """What glibc's malloc has handed out. None before glibc 2.33, or if another malloc is preloaded."""
+    """Return what glibc's malloc has handed out, or None before glibc 2.33 or if another malloc is preloaded."""
     info = None if (count := _mallinfo()) is None else count()
     return int(info.uordblks + info.hblkhd) if info is not None and info.uordblks else None
 
@@ -56,7 +55,8 @@ def _heap_bytes() -> int:
     if (counted := malloc_bytes()) is not None:
         return counted
     tensors = (found for found in gc.get_objects() if issubclass(type(found), torch.Tensor))
-    return total_bytes(tensor for tensor in tensors if tensor.is_cpu and not tensor.is_pinned())
+    on_host = (each for each in tensors if pytorch.is_ordinary(each) and each.is_cpu and not each.is_pinned())
+    return sum({pytorch.storage_id(each): each.untyped_storage().nbytes() for each in on_host}.values())
 
 
 def read_counters(path: str) -> bytes:
@@ -71,7 +71,7 @@ _uncounted = 0
 
 
 def disk_bytes() -> int:
-    """What this process has put into the page cache, by reading from disk or by writing."""
+    """Return what this process has put into the page cache, by reading from disk or by writing."""
     try:
         read, written, cancelled = map(int, read_counters("/proc/self/io").split()[9:14:2])
     except (OSError, ValueError):  # Some kernels and sandboxes do not count.
@@ -81,7 +81,7 @@ def disk_bytes() -> int:
 
 @contextlib.contextmanager
 def io_not_counted() -> Iterator[None]:
-    """For files that leave the page cache again."""
+    """Leave this block's reads and writes out of `disk_bytes`, because its files leave the page cache again."""
     global _uncounted
     before = disk_bytes()
     try:

@@ -1,10 +1,17 @@
 """Reports: frozen records of numbers and strings, which print as a table and save as JSON."""
 
 from .base import PLACES, ROLES, Place, Readings, Role, format_bytes, format_table
-from .check import CheckReport, CheckRun
-from .engines import EnginesReport, EngineState, LiveEngine
-from .holders import Holder, HolderKind, HoldersReport
-from .roles import MemoryReport
+from .diagnosis import (
+    CheckReport,
+    CheckRun,
+    EnginesReport,
+    EngineState,
+    Holder,
+    HolderKind,
+    HoldersReport,
+    LiveEngine,
+    MemoryReport,
+)
 from .segments import Owner, Segment, SegmentsReport
 from .sleep import SleepReport
 from .teardown import Placement, Survivor, TeardownReport

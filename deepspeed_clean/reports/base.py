@@ -21,7 +21,7 @@ ROLES: tuple[Role, ...] = get_args(Role)
 
 
 def format_bytes(nbytes: float) -> str:
-    """A size for people to read, such as `1.5 GiB`."""
+    """Return a size for people to read, such as `1.5 GiB`."""
     for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if abs(nbytes) >= size:
             return f"{nbytes / size:,.1f} {unit}"
@@ -29,7 +29,7 @@ def format_bytes(nbytes: float) -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes for the characters that a terminal would act on."""
+    """Return the text with escapes for the characters that a terminal would act on."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -1,14 +1,19 @@
 """The pictures of the reports. matplotlib is imported only when one is drawn."""
 
+from __future__ import annotations
+
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import DeepSpeedCleanError, OptionError
 from .base import printable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 PathOrNone = str | os.PathLike[str] | None
 MIB = 2**20
@@ -38,8 +43,8 @@ def check_path(path: PathOrNone) -> None:
 
 
 @contextmanager
-def _new_figure(path: PathOrNone, height: float) -> Iterator[Any]:
-    """A figure that is saved at the end of the block, if there is a path."""
+def _new_figure(path: PathOrNone, height: float) -> Iterator[Figure]:
+    """Yield a figure that is saved at the end of the block, if there is a path."""
     try:
         from matplotlib import rc_context
         from matplotlib.figure import Figure  # Not pyplot, which would keep every figure alive.
@@ -52,8 +57,8 @@ def _new_figure(path: PathOrNone, height: float) -> Iterator[Any]:
             figure.savefig(path, dpi=110)
 
 
-def draw_segments(bars: Sequence[tuple[str, Counter[str]]], title: str, path: PathOrNone) -> Any:
-    """A bar for each label, coloured by role."""
+def draw_segments(bars: Sequence[tuple[str, Counter[str]]], title: str, path: PathOrNone) -> Figure:
+    """Draw a bar for each label, coloured by role."""
     with _new_figure(path, 1.6 + 0.26 * len(bars)) as figure:
         axes, left = figure.subplots(), [0.0] * len(bars)
         for part, style in _STYLES.items():
@@ -72,8 +77,8 @@ def draw_segments(bars: Sequence[tuple[str, Counter[str]]], title: str, path: Pa
 
 def draw_timeline(
     points: Sequence[Mapping[str, int]], marks: Sequence[tuple[int, str]], title: str, path: PathOrNone
-) -> Any:
-    """Memory by step, with a labelled line at the step of each mark."""
+) -> Figure:
+    """Draw memory by step, with a labelled line at the step of each mark."""
     steps = [point["step"] for point in points]
     series = {name: [point[name] / MIB for point in points] for each in _PANELS.values() for name in each}
     panels = [panel for panel, colors in _PANELS.items() if any(any(series[name]) for name in colors)]
@@ -94,7 +99,7 @@ def draw_timeline(
 
 
 def draw_timelines(timelines: Mapping[str, Sequence[Mapping[str, int]]], path: PathOrNone) -> None:
-    """A panel for each counter, with a line for each name."""
+    """Draw a panel for each counter, with a line for each name."""
     every = [point for points in timelines.values() for point in points]
     counters = [name for each in _PANELS.values() for name in each if any(point[name] for point in every)] or ["rss"]
     with _new_figure(path, 1 + 1.8 * len(counters)) as figure:
@@ -109,7 +114,7 @@ def draw_timelines(timelines: Mapping[str, Sequence[Mapping[str, int]]], path: P
 
 
 def draw_sizes(sizes: Mapping[str, Mapping[str, int]], rows: Sequence[str], path: PathOrNone) -> None:
-    """A group of bars for each row, with a bar for each name."""
+    """Draw a group of bars for each row, with a bar for each name."""
     with _new_figure(path, min(1.5 + 0.15 * len(rows) * (len(sizes) + 1), _TALLEST)) as figure:
         axes, height = figure.subplots(), 0.8 / len(sizes)
         for number, each in enumerate(sizes.values()):
@@ -118,4 +123,11 @@ def draw_sizes(sizes: Mapping[str, Mapping[str, int]], rows: Sequence[str], path
         axes.set_yticks(range(len(rows)), list(map(printable, rows)), fontsize=9)
         axes.set(xlabel="MiB", ylim=(len(rows) - 0.5, -0.5))
         axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(axes.containers, list(sizes), loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+        figure.legend(
+            [bars[0] for bars in axes.containers],
+            list(sizes),
+            loc="outside lower center",
+            ncols=4,
+            frameon=False,
+            fontsize=9,
+        )

@@ -7,10 +7,7 @@ import pydantic
 
 from ..errors import OptionError
 from .base import Record, format_bytes
-from .check import CheckReport
-from .engines import EnginesReport
-from .holders import HoldersReport
-from .roles import MemoryReport
+from .diagnosis import CheckReport, EnginesReport, HoldersReport, MemoryReport
 from .segments import SegmentsReport
 from .sleep import SleepReport
 from .teardown import TeardownReport
@@ -19,8 +16,8 @@ from .watch import WatchReport
 LARGEST = 64 * 2**20
 _NEWEST_FORMAT = 1
 
-# Format 1 does not name a report's kind. Each of these fields is in no kind that comes after it here.
-_KINDS: dict[str, type[Record]] = {
+# Reports up to 019d48e do not name their kind. Each of these fields is in no kind that comes after it here.
+_BY_FIELD: dict[str, type[Record]] = {
     "freed_bytes": TeardownReport,
     "moved": SleepReport,
     "verdict": WatchReport,
@@ -30,6 +27,7 @@ _KINDS: dict[str, type[Record]] = {
     "engines": EnginesReport,
     "path": SegmentsReport,
 }
+_BY_KIND = {report.model_fields["kind"].default: report for report in _BY_FIELD.values()}
 
 
 def _integer(digits: str) -> int:
@@ -54,7 +52,10 @@ def read(path: Path) -> Record:
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if isinstance(version, int) and version > _NEWEST_FORMAT:
         raise OptionError(f"{path} has format version {version}. Upgrade deepspeed-clean to open it.")
-    if version is None or (kind := next((kind for name, kind in _KINDS.items() if name in fields), None)) is None:
+    if version is not None and "kind" in fields:
+        if (kind := _BY_KIND.get(str(fields["kind"]))) is None:
+            raise OptionError(f"{path} is a report of an unknown kind. Upgrade deepspeed-clean to open it.")
+    elif version is None or (kind := next((each for name, each in _BY_FIELD.items() if name in fields), None)) is None:
         raise OptionError(f"{path} is JSON, but no report that model_dump_json() saved.")
     try:
         str(report := kind.model_validate(fields))  # Fields can be valid, and yet not fit together.

@@ -2,11 +2,14 @@
 
 import os
 from collections import Counter
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from ..errors import DeepSpeedCleanError
 from . import plots
 from .base import Record, Role, format_bytes, format_table, printable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SEGMENTS_SHOWN = 5
 _BARS = 24
@@ -51,6 +54,7 @@ class Segment(Record):
 class SegmentsReport(Record):
     """One GPU's caching allocator. Where it tells its segments, allocated + releasable + stranded = reserved."""
 
+    kind: Literal["segments"] = "segments"
     format_version: Literal[1] = 1
     path: Literal["native", "python", "totals", "none"]
     reason: str | None  # Why the path is not "native".
@@ -62,7 +66,7 @@ class SegmentsReport(Record):
     outside: int = 0  # In use on the GPU but not reserved by this allocator: contexts, libraries, other processes.
     segments: tuple[Segment, ...] = ()
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the segments, coloured by role, and return the figure. A path ending in .png or .svg saves it."""
         plots.check_path(path)
         if not self.segments:
@@ -90,7 +94,7 @@ class SegmentsReport(Record):
 
 
 def _bars(segments: list[Segment]) -> list[tuple[str, Counter[str]]]:
-    """The largest segments, each named for its largest owner, and one bar for all the others."""
+    """Return the largest segments, each named for its largest owner, and one bar for all the others."""
     ordered = sorted(segments, key=lambda each: -each.size)
     bars = [(_label(each), _sizes(each)) for each in ordered[:_BARS]]
     if rest := ordered[_BARS:]:

@@ -8,6 +8,7 @@ from .base import ROLES, Readings, Record, Role, format_bytes, format_table, pri
 class SleepReport(Record):
     """The bytes that one call moved on this rank, and those that it could have moved and left."""
 
+    kind: Literal["sleep"] = "sleep"
     format_version: Literal[1] = 1
     rank: int
     moved: dict[Role, int]
@@ -30,7 +31,7 @@ class SleepReport(Record):
         return "\n".join(
             [
                 f"Asleep on rank {self.rank} after {self.seconds:.2f} s: moved {size} to {place}",
-                *[format_table([("", "moved", "kept"), *rows])] * bool(rows),
+                *([format_table([("", "moved", "kept"), *rows])] if rows else []),
                 *(f"note: {printable(note)}" for note in self.notes),
             ]
         )

@@ -22,12 +22,13 @@ class Survivor(Record):
     def __str__(self) -> str:
         holder = f", held by {self.holder}" if self.holder else ""
         stranded = f"; its segment strands {format_bytes(self.stranded)}" if self.stranded else ""
-        return printable(f"{self.name}, {format_bytes(self.nbytes)} ({self.place}){holder}{stranded}")
+        return printable(f"{self.name}, {format_bytes(self.nbytes)} ({self.role}, {self.place}){holder}{stranded}")
 
 
 class TeardownReport(Record):
     """What one teardown did on this rank."""
 
+    kind: Literal["teardown"] = "teardown"
     format_version: Literal[1] = 1
     rank: int
     stage: int | None

@@ -3,11 +3,14 @@
 import os
 import textwrap
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from ..errors import DeepSpeedCleanError
 from . import plots
 from .base import Record, Role, format_bytes, printable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Verdict = Literal[
     "steady",
@@ -99,6 +102,7 @@ class Point(Record):
 class WatchReport(Record):
     """What grew during training, largest first. The verdict and the properties are those of the largest finding."""
 
+    kind: Literal["watch"] = "watch"
     format_version: Literal[1] = 1
     verdict: Verdict
     steps: int
@@ -129,7 +133,7 @@ class WatchReport(Record):
     def advice(self) -> str | None:
         return self.findings[0].advice if self.findings else None
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the timeline, save it if a .png or .svg path is given, and return the matplotlib figure."""
         plots.check_path(path)
         if not self.timeline:
@@ -146,12 +150,12 @@ class WatchReport(Record):
 
 
 def verdict_of(findings: Sequence[Finding]) -> Verdict:
-    """They must be sorted, largest first."""
+    """Return the verdict of findings that are sorted, largest first."""
     return findings[0].verdict if findings else "steady"
 
 
 def merged(each_ranks: Sequence[WatchReport]) -> WatchReport:
-    """What every rank has found, with the first one's steps and no timeline."""
+    """Return what every rank has found, with the first one's steps and no timeline."""
     findings = sorted((each for report in each_ranks for each in report.findings), key=lambda each: -each.nbytes)
     return WatchReport(
         verdict=verdict_of(findings),

@@ -11,11 +11,10 @@ from torch import nn
 
 from .. import heap
 from .._compat import HOST, anatomy, parameters, partitions, pytorch, quantized
-from ..engines import registry
-from ..memory import packing
+from ..engine.view import modules_in
 from ..reports import format_bytes
-from ..weights import guards, location, zero3
-from . import recover
+from ..shards import guards, pending, zero3
+from . import packing, recover
 from .preflight import Plan
 from .target import Target
 
@@ -38,8 +37,8 @@ def other_holders(target: Target) -> Holders:
     return Holders(held | claimed, claimed, set(layers), others)
 
 
-def _with_more_references(things: Sequence[Any], known: Counter[int]) -> list[Any]:
-    """Those that have more references than the known ones, and the one from `things`."""
+def _with_more_references(things: Sequence[object], known: Counter[int]) -> list[Any]:
+    """Return the things that have more references than the known ones, and the one from `things`."""
     *counts, baseline = map(sys.getrefcount, [*things, object()])
     return [thing for thing, count in zip(things, counts, strict=True) if count - baseline > known[id(thing)] + 1]
 
@@ -55,21 +54,21 @@ def _held_parameters(target: Target) -> list[nn.Parameter]:
     return _with_more_references(target.params, known)
 
 
-def _in_attributes(modules: list[nn.Module]) -> Iterator[Any]:
-    """What modules keep in lists beside their slots, as an LSTM does its weights."""
+def _in_attributes(modules: list[nn.Module]) -> Iterator[object]:
+    """Yield what modules keep in lists beside their slots, as an LSTM does its weights."""
     for value in (value for module in modules for value in vars(module).values()):
         yield from value if type(value) in (list, tuple) else (value,)
 
 
 def _are_layers_held(target: Target) -> bool:
     known = Counter(id(child) for module in target.modules for child in module._modules.values())
-    known.update(id(module) for facts in target.engines for module in (*facts.leaves, *facts.user_settings))
+    known.update(id(module) for facts in target.engines for module in (*facts.leaves, *(facts.user_settings or ())))
     known.update(map(id, target.quantized_layers))
     return any(module is not target.model for module in _with_more_references(target.modules, known))
 
 
 def _other_models(target: Target) -> tuple[list[nn.Module], list[nn.Module]]:
-    """The layers that are part of another model too, and the modules outside that share a parameter."""
+    """Return the layers that are part of another model too, and the modules outside that share a parameter."""
     own, params = set(target.modules), set(target.params)
     layers: list[nn.Module] = []
     others = []
@@ -78,15 +77,15 @@ def _other_models(target: Target) -> tuple[list[nn.Module], list[nn.Module]]:
             continue
         shared = own.intersection(pytorch.children_of(module))
         # A wrapper of the whole model, such as PEFT's or a LightningModule, is not another model.
-        if shared and target.model not in registry.modules_in(module):
-            layers += (layer for child in shared for layer in registry.modules_in(child) if layer in own)
+        if shared and target.model not in modules_in(module):
+            layers += (layer for child in shared for layer in modules_in(child) if layer in own)
         if not params.isdisjoint(pytorch.parameters_of([module])):
             others.append(module)
     return layers, others
 
 
 def discard(target: Target, plan: Plan, holders: Holders, ceiling: int) -> None:
-    """A tensor that others hold keeps its values, and the model's slot gets an empty one."""
+    """Drop the weights. A tensor that others hold keeps its values, and the model's slot gets an empty one."""
     modules = [module for module in target.modules if module not in holders.shared_layers]
     for module in modules:
         guards.forbid_discarded(module)
@@ -113,15 +112,17 @@ def discard(target: Target, plan: Plan, holders: Holders, ceiling: int) -> None:
     target.replace({tensor: _empty(tensor) for tensor in replaced if not tensor.is_meta})
     for param in target.params:
         parameters.strip_shard(param)
-        if type(param) is not nn.Parameter:
-            quantized.forget_side_tensors(param)
+        quantized.forget_side_tensors(param)
         if not param.is_meta:
             param.data = param.data.new_empty(0, device=HOST)
-        location.unmark(param)
+        pending.unmark(param)
 
 
 def _keeps_its_values(param: nn.Parameter, plan: Plan, holders: Holders) -> bool:
-    """A sharded parameter looks empty already. In the list that was made for the optimizer, it need not stay more."""
+    """Return whether a parameter that others hold keeps its values.
+
+    A sharded parameter looks empty already. In the list that was made for the optimizer, it need not stay more.
+    """
     if not partitions.is_partitioned(param) or param in holders.for_other_models:
         return True
     return plan.placement == "discard" and not param.requires_grad
@@ -133,11 +134,11 @@ def _hand_over(params: list[nn.Parameter], plan: Plan, ceiling: int) -> None:
         partitions.cut_from_base(param)
         if (shard := zero3.shard_of(param)).ranks == 1:
             recover.adopt({param: shard.own_elements().view(shard.shape)})
-    tensors = [partitions.stored(p) for p in params if location.is_marked(p)]
+    tensors = [partitions.stored(p) for p in params if pending.is_marked(p)]
     for device in {tensor.device for tensor in tensors} if not plan.is_stuck else ():
         packing.separate([t for t in tensors if t.device == device and packing.is_borrowed(t)], device, ceiling)
     for param in params:
-        location.unmark(param)
+        pending.unmark(param)
 
 
 def _empty(tensor: torch.Tensor) -> torch.Tensor:

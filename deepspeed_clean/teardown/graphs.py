@@ -1,30 +1,30 @@
-"""Freeing autograd graphs. A finished one still holds every parameter; an unfinished one, its activations too."""
+"""Freeing autograd graphs, and the variables of a failed call that its traceback keeps.
 
-import weakref
-from collections.abc import Iterable
-from typing import Any, NoReturn
+A finished graph still holds every parameter, and an unfinished one its activations too.
+"""
+
+import contextlib
+import gc
+import sys
+import traceback
+from collections.abc import Collection, Iterable, Iterator
+from types import CellType, FrameType, TracebackType
+from typing import NoReturn
 
 import torch
+from torch.autograd.graph import Node
 
 from .. import heap
-from .._compat import autograd
+from .._compat import autograd, pytorch
 from ..errors import DestroyedError
-from . import frames
 from .target import Target
-
-_LAST_LOSS = "_deepspeed_clean_last_loss"
-
-
-def remember_loss(engine: Any, loss: Any) -> None:
-    if isinstance(loss, torch.Tensor):
-        vars(engine)[_LAST_LOSS] = weakref.ref(loss)
 
 
 def release_graphs(target: Target) -> None:
-    frames.clear_inside({*target.part_ids, *map(id, target.modules)}, {"torch", "deepspeed", "deepspeed_clean"})
+    clear_frames({*target.part_ids, *map(id, target.modules)}, {"torch", "deepspeed", "deepspeed_clean"})
     # The last loss is usually all that holds a graph, and knowing it saves a search of the heap.
     for facts in target.engines:
-        if (loss := vars(facts.engine).get(_LAST_LOSS, lambda: None)()) is not None:
+        if (loss := facts.engine.bookkeeping.last_loss()) is not None:
             autograd.cut_off(loss, _refuse)
     if target.engines and any(map(autograd.is_in_a_graph, target.params)):
         tensors, nodes = _computed_from(target.params)
@@ -34,16 +34,16 @@ def release_graphs(target: Target) -> None:
             autograd.cut_off(tensor, _refuse)
 
 
-def _computed_from(params: Iterable[torch.Tensor]) -> tuple[list[torch.Tensor], set[Any]]:
-    """The tensors and nodes that depend on at least two of these parameters. Searches the heap.
+def _computed_from(params: Iterable[torch.Tensor]) -> tuple[list[torch.Tensor], set[Node]]:
+    """Return the tensors and nodes that depend on at least two of these parameters. Searches the heap.
 
     What depends on just one is the user's own copy or view of it, not the result of a forward pass.
     """
     tensors = [(each, node) for each in heap.instances(torch.Tensor) if (node := autograd.node_of(each)) is not None]
     users = _users_by_node(node for _, node in tensors)
     ids = set(map(id, params))
-    origins: dict[Any, set[int]] = {node: set() for node in users}
-    queue = [(node, id(node.variable)) for node in users if id(getattr(node, "variable", None)) in ids]
+    origins: dict[Node, set[int]] = {node: set() for node in users}
+    queue = [(node, leaf) for node in users if (leaf := id(getattr(node, "variable", None))) in ids]
     for node, origin in queue:
         if len(origins[node]) < 2 and origin not in origins[node]:
             origins[node].add(origin)
@@ -52,9 +52,9 @@ def _computed_from(params: Iterable[torch.Tensor]) -> tuple[list[torch.Tensor], 
     return [tensor for tensor, node in tensors if node in nodes], nodes
 
 
-def _users_by_node(ends: Iterable[Any]) -> dict[Any, list[Any]]:
-    """Every node of the graphs with these ends, and the nodes that take its result."""
-    users: dict[Any, list[Any]] = {node: [] for node in ends}
+def _users_by_node(ends: Iterable[Node]) -> dict[Node, list[Node]]:
+    """Return every node of the graphs with these ends, and the nodes that take its result."""
+    users: dict[Node, list[Node]] = {node: [] for node in ends}
     queue = list(users)
     for node in queue:
         for source, _ in node.next_functions:
@@ -66,5 +66,36 @@ def _users_by_node(ends: Iterable[Any]) -> dict[Any, list[Any]]:
 
 
 @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
-def _refuse(_: Any) -> NoReturn:
+def _refuse(_: object) -> NoReturn:
     raise DestroyedError("The engine that computed this tensor was destroyed, so it cannot be backpropagated.")
+
+
+def clear_frames(own: Collection[int], packages: Collection[str]) -> None:
+    """Start where one of the packages was handed an object with one of these ids. The caller's frames stay whole."""
+    for trace in _tracebacks_at_hand():
+        inside = False
+        for frame, _ in traceback.walk_tb(trace):
+            if inside := inside or _is_inside(frame, own, packages):
+                with contextlib.suppress(RuntimeError):  # The frame is still running.
+                    frame.clear()
+                    pytorch.forget_call_arguments(frame)
+
+
+def _tracebacks_at_hand() -> Iterator[TracebackType | None]:
+    """Yield the tracebacks of the exception being handled, of the last that a notebook showed, and of their causes."""
+    yield getattr(sys, "last_traceback", None)
+    queue, seen = [sys.exc_info()[1], getattr(sys, "last_value", None)], set()
+    for error in queue:
+        if isinstance(error, BaseException) and id(error) not in seen:
+            seen.add(id(error))
+            yield error.__traceback__
+            queue += [error.__cause__, error.__context__]
+
+
+def _is_inside(frame: FrameType, own: Collection[int], packages: Collection[str]) -> bool:
+    if str(frame.f_globals.get("__name__")).partition(".")[0] not in packages:
+        return False
+    # Not `f_locals`: up to Python 3.12 it makes a copy that outlives `frame.clear()`.
+    held = gc.get_referents(frame)
+    held += gc.get_referents(*(found for found in held if type(found) in (CellType, tuple)))
+    return any(id(found) in own for found in held)

@@ -1,44 +1,35 @@
 """What the ranks tell each other before a teardown changes anything, and what they conclude from it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
 
 import torch.distributed as dist
 
 from .._compat import distributed
-from ..errors import NoWeightsError, OptionError, RankError
-from ..ranks import SHORT_WAIT, RankAgreement, claims, collectives, poll, turns
-from ..ranks.collectives import GroupState
-from ..ranks.protocol import AbsentError
-from ..ranks.streams import Synchronization
-from . import capacity
+from ..distributed import SHORT_WAIT, RankAgreement, collectives, opening, poll
+from ..distributed.protocol import AbsentError, Message
+from ..distributed.streams import Synchronization
+from ..errors import RankError
+from ..memory import capacity
+from . import claims, turns
 
 LONGEST_QUEUE = 30.0  # Seconds of work on a GPU. Beyond that it is taken to be waiting for another rank.
 
-_ERRORS = {kind.__name__: kind for kind in (NoWeightsError, OptionError, RankError)}
-_DIFFERENT_MODELS = (
-    "The ranks are releasing different models, or have different GatheredParameters blocks open. Nothing was changed."
-)
 _USE_RANK0 = "To keep the weights on rank 0 alone, pass weights='rank0' on every rank."
 
 
-class Request(TypedDict):
+class TeardownRequest(opening.Request):
     """One rank's message."""
 
-    call: str
     model: str  # Tells ZeRO-3 models apart.
     engine: int  # Tells engines apart, unless the ranks have registered different numbers of hooks.
-    layout: str
     can_go_alone: bool
     has_engine: bool
-    refusal: tuple[str, str] | None  # An error's class and text.
     demand: capacity.Demand
     fallback: capacity.Demand | None  # For keeping the shards, where that may be done if the weights do not fit.
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Conclusion:
     shortfall: str | None = None
     shards_fit: bool = False
     is_out_of_step: bool = False  # On some rank a collective does not end, and an engine is still running.
@@ -47,25 +38,25 @@ class Verdict:
 
 
 def reach(
-    agreement: RankAgreement, request: Request, groups: list[dist.ProcessGroup], device: Synchronization
-) -> Verdict:
+    agreement: RankAgreement, request: TeardownRequest, groups: list[dist.ProcessGroup], device: Synchronization
+) -> Conclusion:
     """Needs the ranks of the agreement, though one that discards goes on without them if none wants its shards."""
     if agreement.is_alone:
-        return Verdict(*_unless_refused(_decide({agreement.rank: request})))
+        return Conclusion(*_unless_refused(_decide({agreement.rank: request})))
     key = request["model"] or f"engine {request['engine']}"
     watched = [*groups, dist.group.WORLD] if dist.group.WORLD is not None else groups
     message = {**request, "key": key, "threads": turns.announce(key), **_state(watched, groups, device, 0.01)}
     if request["can_go_alone"]:
         if (verdict := _agree_or_go_alone(agreement, message)) is not None:
             _unless_refused(verdict)
-        return Verdict()
+        return Conclusion()
     verdict = agreement.agree(
-        "start", message, _decide, while_waiting=claims.renewer(request["model"], request["call"])
+        opening.TOPIC, message, _decide, while_waiting=claims.renewer(request["model"], request["call"])
     )
     room, steps = _unless_refused(verdict), verdict["steps"]
     if steps["is_busy"]:
         steps = _settle(agreement, steps, watched, groups, device)
-    return Verdict(
+    return Conclusion(
         *room,
         is_out_of_step=steps["is_busy"] and verdict["has_engine"],
         is_stuck=steps["is_stuck"],
@@ -73,10 +64,10 @@ def reach(
     )
 
 
-def _agree_or_go_alone(agreement: RankAgreement, message: dict[str, Any]) -> Any:
-    """The verdict, or None if this rank may discard its part without one."""
+def _agree_or_go_alone(agreement: RankAgreement, message: Message) -> Message:
+    """Return the verdict, or None if this rank may discard its part without one."""
     try:
-        verdict = agreement.agree("start", message, _decide, seconds=SHORT_WAIT)
+        verdict = agreement.agree(opening.TOPIC, message, _decide, seconds=SHORT_WAIT)
         if "chosen" not in verdict:
             return verdict
     except AbsentError:
@@ -91,21 +82,20 @@ def _agree_or_go_alone(agreement: RankAgreement, message: dict[str, Any]) -> Any
     if not claim.is_waiting or agreement.call is not None or agreement.timeout <= SHORT_WAIT:
         raise refusal
     try:  # If the rest come, that rank hears the refusal too.
-        return agreement.agree("start", message, _decide, seconds=agreement.timeout - SHORT_WAIT)
+        return agreement.agree(opening.TOPIC, message, _decide, seconds=agreement.timeout - SHORT_WAIT)
     except AbsentError:
         raise refusal from None
 
 
-def _unless_refused(verdict: dict[str, Any]) -> tuple[str | None, bool]:
+def _unless_refused(verdict: Message) -> tuple[str | None, bool]:
     if "chosen" in verdict:
-        raise turns.OutOfTurnError(_DIFFERENT_MODELS, verdict["chosen"])
-    if "error" in verdict:
-        kind, text = verdict["error"]
-        raise _ERRORS[kind](text)
+        raise turns.OutOfTurnError(opening.DIFFERENT_MODELS, verdict["chosen"])
+    opening.unless_refused(verdict)
     return verdict.get("shortfall"), verdict.get("shards_fit", False)
 
 
-def _decide(messages: dict[int, Any]) -> dict[str, Any]:
+def _decide(messages: dict[int, Message]) -> Message:
+    """Add to the opening round of every call: whose turn it is, and whether the weights fit."""
     requests = list(messages.values())
 
     def differ(field: str) -> bool:
@@ -118,17 +108,10 @@ def _decide(messages: dict[int, Any]) -> dict[str, Any]:
             return {"chosen": turns.choose([each["threads"] or [each["key"]] for each in requests])}
         if differ("model") and any(each["can_go_alone"] for each in requests):
             return {"chosen": None}
-    if differ("call"):
-        firsts = {message["call"]: rank for rank, message in reversed(messages.items())}
-        listing = "; ".join(f"rank {rank}: {call}" for call, rank in sorted(firsts.items(), key=lambda item: item[1]))
-        advice = f" {_USE_RANK0}" if "'discard'" in listing else ""
-        return {
-            "error": ("RankError", f"The ranks passed different options ({listing}). Nothing was changed.{advice}")
-        }
-    if refusal := next((each["refusal"] for each in requests if each["refusal"]), None):
-        return {"error": refusal}
-    if differ("layout"):
-        return {"error": ("RankError", _DIFFERENT_MODELS)}
+    if "error" in (verdict := opening.decide(messages)):
+        kind, text = verdict["error"]
+        is_discarding_alone = differ("call") and any("'discard'" in each["call"] for each in requests)
+        return {"error": (kind, f"{text} {_USE_RANK0}" if is_discarding_alone else text)}
     fallbacks = [each["fallback"] for each in requests]
     return {
         "shortfall": capacity.shortfall(each["demand"] for each in requests),
@@ -140,40 +123,26 @@ def _decide(messages: dict[int, Any]) -> dict[str, Any]:
 
 def _state(
     watched: list[dist.ProcessGroup], groups: list[dist.ProcessGroup], device: Synchronization, seconds: float
-) -> dict[str, Any]:
+) -> Message:
     is_stuck = not device.ends_within(seconds)
-    return {
-        "groups": {collectives.name_of(group): collectives.state_of(group) for group in watched},
-        "is_stuck": is_stuck,
-        "is_busy": is_stuck or collectives.are_running(groups),
-    }
+    is_busy = is_stuck or collectives.are_running(groups)
+    return {"groups": opening.states_of(watched), "is_stuck": is_stuck, "is_busy": is_busy}
 
 
-def _compare_steps(messages: dict[int, Any]) -> dict[str, Any]:
-    states: dict[str, list[GroupState]] = {}
-    for message in messages.values():
-        for name, state in message["groups"].items():
-            states.setdefault(name, []).append(state)
-    owed = {name: [state["owed"] for state in found if state["owed"]] for name, found in states.items()}
-    return {
-        "are_even": all(map(collectives.are_even, states.values())),
+def _compare_steps(messages: dict[int, Message]) -> Message:
+    return opening.compare_groups([message["groups"] for message in messages.values()]) | {
         "is_busy": any(message["is_busy"] for message in messages.values()),
         "is_stuck": any(message["is_stuck"] for message in messages.values()),
-        "owed": {name: _widest(found) for name, found in owed.items() if found},
     }
-
-
-def _widest(owed: list[Sequence[int]]) -> tuple[int, int, int]:
-    return min(each[0] for each in owed), max(each[1] for each in owed), owed[0][2]
 
 
 def _settle(
     agreement: RankAgreement,
-    steps: dict[str, Any],
+    steps: Message,
     watched: list[dist.ProcessGroup],
     groups: list[dist.ProcessGroup],
     device: Synchronization,
-) -> Any:
+) -> Message:
     """Make up what an abandoned gather left uneven, let running collectives end, and compare again."""
     with agreement.attempt("finish its collectives"):
         for group in filter(distributed.is_alive, groups):

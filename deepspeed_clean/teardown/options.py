@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal, get_args
 
+from ..distributed import DEFAULT_TIMEOUT, seconds_in
 from ..errors import OptionError
-from ..ranks import DEFAULT_TIMEOUT, seconds_in
 
 Weights = Literal["auto", "device", "cpu", "rank0", "sharded", "discard"]
 

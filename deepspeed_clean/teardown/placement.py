@@ -1,15 +1,18 @@
 """Putting the weights where the caller asked for them."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 from .._compat import HOST, accelerator, parameters, partitions, pytorch, quantized
-from ..memory import available, packing, transfer
-from ..ranks import streams
-from ..weights import location, masters, progress, zero3
-from . import discard, recover
+from ..distributed import streams
+from ..engine import inventory
+from ..engine.inventory import Entry, Inventory
+from ..memory import capacity, copying, parked
+from ..shards import gather, masters, pending, zero3
+from . import discard, packing, recover
+from .options import Options
 from .preflight import Plan
 from .target import Target
 
@@ -33,12 +36,6 @@ def place(target: Target, plan: Plan, ceiling: int) -> None:
                 _move(target, plan, plan.destination, ceiling)
 
 
-def kept(target: Target) -> list[torch.Tensor]:
-    """The tensors in which the target's weights are now."""
-    side = (state[name] for layer in target.quantized_layers for state, name in quantized.side_slots(layer))
-    return [*map(partitions.stored, target.params), *target.buffers, *side]
-
-
 def _move(target: Target, plan: Plan, destination: torch.device, ceiling: int) -> None:
     def is_elsewhere(tensor: torch.Tensor) -> bool:
         return tensor.device != destination and not tensor.is_meta and not plan.stays
@@ -48,31 +45,34 @@ def _move(target: Target, plan: Plan, destination: torch.device, ceiling: int) -
     target.replace({tensor: pytorch.like(tensor, tensor.to(destination)) for tensor in wrappers})
     tensors = [tensor for tensor in (*target.params, *target.buffers) if not tensor.is_meta]
     elsewhere = list(filter(is_elsewhere, tensors))
-    views = [t for t in tensors if t.device == destination and location.is_marked(t) and packing.is_borrowed(t)]
+    views = [t for t in tensors if t.device == destination and pending.is_marked(t) and packing.is_borrowed(t)]
     if not packing.separate(views, destination, ceiling):
         plan.notes.append("There was no room to copy the weights out of DeepSpeed's flat buffer; they still view it.")
     if destination != HOST:
         accelerator.empty_cache()
-    with progress.bar("Moving weights", sum(tensor.nbytes for tensor in elsewhere), plan.agreement.rank) as bar:
-        transfer.move(elsewhere, destination, bar.update)
+    with gather.progress_bar("Moving weights", sum(tensor.nbytes for tensor in elsewhere), plan.agreement.rank) as bar:
+        copying.move(elsewhere, destination, bar.update)
     if plan.master:
         _widen(target, tensors)
     for layer in target.quantized_layers:
         quantized.follow_weight(layer)
     for param in target.params:
-        if location.is_marked(param) and param.dim() == 2:  # ZenFlow keeps matrices transposed.
+        if pending.is_marked(param) and param.dim() == 2:  # ZenFlow keeps matrices transposed.
             param.data = param.data.contiguous()
         parameters.strip_shard(param)
-        location.unmark(param)
+        pending.unmark(param)
 
 
 def _own_buffers(target: Target, will_change: Callable[[torch.Tensor], bool]) -> None:
-    """A buffer may be the caller's tensor. As in `Module.to`, the module gets another one to move or cast."""
+    """Give the modules buffers of their own.
+
+    A buffer may be the caller's tensor. As in `Module.to`, the module gets another one to move or cast.
+    """
     target.replace({buffer: pytorch.like(buffer, buffer.detach()) for buffer in filter(will_change, target.buffers)})
 
 
 def _widen(target: Target, tensors: list[torch.Tensor]) -> None:
-    """What has no master copy becomes fp32 too, or the model could not run."""
+    """Cast to fp32 what has no master copy, or the model could not run."""
     for tensor in filter(target.can_widen, tensors):
         tensor.data = tensor.data.float()
 
@@ -84,14 +84,34 @@ def _keep_shards(target: Target, plan: Plan) -> None:
     if plan.master:
         masters.take_edits(partitioned)
         for param in filter(target.can_widen, partitioned):
-            source = location.master_of(param) or zero3.shard_of(param)
+            source = pending.master_of(param) or zero3.shard_of(param)
             zero3.replace_shard(param, source.read().float())
         _own_buffers(target, target.can_widen)
         _widen(target, [*target.params, *target.buffers])
     pinned = [shard for shard in map(partitions.shard, partitioned) if accelerator.is_pinned(shard)]
-    if pinned and sum(shard.nbytes for shard in pinned) > available.for_this_rank():
+    if pinned and not capacity.fits_on_host(sum(shard.nbytes for shard in pinned)):
         plan.notes.append("There was no room to copy the shards out of pinned memory.")
     elif not plan.is_stuck:  # Otherwise a copy from the GPU may still be on its way there.
-        transfer.move(pinned, HOST)
+        copying.move(pinned, HOST)
     for param in target.params:
-        location.unmark(param)
+        pending.unmark(param)
+
+
+def read_sleeping_weights(target: Target, options: Options) -> int:
+    """Make the weights readable. Returns the bytes of them that are away from the device."""
+    if not parked.slots():
+        return 0
+    engines = [facts.engine for facts in target.engines if target.has_whole_engine]
+    roles = (*inventory.WEIGHTS, "master_weights") if options.master else inventory.WEIGHTS
+    inventory.make_readable(target.model, engines, roles)
+    return sum(entry.nbytes for entry, storage in _weight_storages(target) if parked.slot_of(storage))
+
+
+def _weight_storages(target: Target) -> Iterator[tuple[Entry, torch.UntypedStorage]]:
+    return Inventory([target.model]).storages()
+
+
+def wake_weights(target: Target, plan: Plan) -> None:
+    """Wake the weights that have not been copied elsewhere."""
+    if parked.slots() and not plan.is_stuck:
+        parked.unpark(storage for _, storage in _weight_storages(target))

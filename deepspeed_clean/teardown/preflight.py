@@ -1,29 +1,37 @@
 """Phase one: decide what will happen, with every rank that must take part. A refusal here changes nothing."""
 
 import functools
-import warnings
-import zlib
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.distributed as dist
+from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 from torch import nn
 
-from .._compat import HOST, accelerator, blocks, features, parallel, parameters, partitions
-from ..errors import DeepSpeedCleanWarning, DoesNotFitError, NoWeightsError, RankError
-from ..memory.inventory import Inventory
-from ..ranks import RankAgreement, claims, collectives, hosts
-from ..ranks.streams import Synchronization
+from .._compat import HOST, accelerator, blocks, features, parameters, partitions
+from ..distributed import RankAgreement, collectives, hosts, opening
+from ..distributed.streams import Synchronization
+from ..engine import support
+from ..engine.operation import Operation
+from ..errors import (
+    DeepSpeedCleanError,
+    DoesNotFitError,
+    NoWeightsError,
+    OptionError,
+    RankError,
+    warn,
+)
+from ..memory import capacity
 from ..reports import Placement
-from ..weights import guards, location, masters, zero3
-from ..weights.gather import Sources, by_group
-from ..weights.sharded import ShardedTensor
-from . import capacity, handshake
+from ..shards import guards, masters, pending, zero3
+from ..shards.gather import Sources, by_group
+from ..shards.sharded import ShardedTensor
+from . import claims, handshake
+from .accounting import Accounting, sizes_needed
 from .options import Options
 from .target import Target
 
 _ALONE = " to gather weights; weights='sharded' needs no other rank"
+_WITHOUT_GROUP = ", or pass weights='sharded' or 'discard'"
 _RECOVER = "Call it with weights='sharded' on every rank, and then deepspeed_clean.release(model)."
 _STUCK = (
     "The GPU is blocked by a collective that another rank never joined, so cached memory was not returned. "
@@ -38,7 +46,7 @@ class Plan:
     stays: bool  # The model is plain already, and no place was asked for.
     master: bool
     masters: dict[nn.Parameter, ShardedTensor]
-    blocks: list[Any]
+    blocks: list[GatheredParameters]
     editors: dict[int, int | None]  # By parameter id, the rank whose edits count; None in a read-only block.
     agreement: RankAgreement
     notes: list[str]
@@ -46,7 +54,7 @@ class Plan:
     private: bool  # The model's process groups are out of step or broken, so a gather needs one of its own.
 
 
-def check(target: Target, options: Options, inventory: Inventory) -> Plan:
+def check(call: Operation, target: Target, options: Options, accounting: Accounting) -> Plan:
     """Needs every rank to gather weights, to close a block with a `modifier_rank`, or to finish a checkpoint."""
     device = Synchronization()
     partitioned = target.partitioned
@@ -60,53 +68,54 @@ def check(target: Target, options: Options, inventory: Inventory) -> Plan:
     moved = {param: sources[param] for param in edited} if placement in ("sharded", "discard") else sources
 
     groups = list(by_group(moved))
-    writers = [rank for facts in target.engines for rank in features.checkpoint_ranks(facts.engine)]
-    needed = [*_ranks_in([*groups, *partitions.replica_groups(moved)]), *writers]
+    writers = [rank for facts in target.engines for rank in features.checkpoint_ranks(facts.engine.raw)]
+    needed = [*collectives.ranks_in([*groups, *partitions.replica_groups(moved)], _WITHOUT_GROUP), *writers]
     sharers = [] if guards.is_discarded(target.model) else _ranks_with_other_parts(target, shards)
     can_go_alone = placement == "discard" and len(set(needed)) < 2
-    agreement = RankAgreement(sharers if can_go_alone else needed, options.timeout, "this teardown", _ALONE)
+    agreement = call.include(sharers if can_go_alone else needed, _ALONE)
     destination = _destination(placement, agreement.rank)
     stays = placement == "device" and options.weights != "device" and _is_plain(target)
     layout = [(partitions.number_of(p), s.shape, s.dtype, s.ranks, editors.get(id(p))) for p, s in moved.items()]
-    freed = functools.cache(lambda: capacity.freed_first(target, sources, inventory))
+    freed = functools.cache(lambda: accounting.freed_first(sources))
 
     def demand(placement: Placement, destination: torch.device | None) -> capacity.Demand:
-        needed = _needs(target, sources, placement, destination, options.master)
-        return capacity.demand(needed, freed() if any(needed.values()) else None, outsiders=placement != "rank0")
+        wanted = sizes_needed(target, sources, placement, destination, options.master)
+        others: capacity.Others = "nothing" if placement == "rank0" else "alike"
+        return capacity.demand(wanted, freed() if wanted.total() else None, others)
 
-    request = handshake.Request(
-        call=f"weights={options.weights!r}, master={options.master}",
-        model=_checksum([(partitions.number_of(param), shard.shape) for param, shard in shards.items()]),
-        engine=max((facts.birth for facts in target.engines), default=0),
-        layout=_checksum([entry for entry in layout if entry[3] > 1]),
+    identity = [(partitions.number_of(param), shard.shape) for param, shard in shards.items()]
+    request = handshake.TeardownRequest(
+        **opening.request(
+            f"weights={options.weights!r}, master={options.master}",
+            opening.checksum([entry for entry in layout if entry[3] > 1]),
+            _refusal(target, placement, found_masters, edited, agreement),
+            (),
+        ),
+        model=str(opening.checksum(identity)) if identity else "",
+        engine=max((facts.order[1] for facts in target.engines), default=0),
         can_go_alone=can_go_alone,
-        fallback=demand("sharded", None) if options.weights == "auto" and partitioned else None,
         has_engine=target.has_whole_engine,
-        refusal=_refusal(target, placement, found_masters, edited, agreement),
         demand=demand(placement, None if stays else destination),
+        fallback=demand("sharded", None) if options.weights == "auto" and partitioned else None,
     )
-    with agreement.attempt("start the teardown"):
-        if placement != "discard" and not set(sharers) <= set(agreement.ranks):
-            claims.make(request["model"], request["call"])
-        verdict = handshake.reach(agreement, request, groups, device)
-        notes = _notes(target, placement, options, found_masters)
-        if verdict.shortfall:
-            placement, destination = _without_room(verdict, options, notes), None
-        if can_go_alone:
-            agreement = RankAgreement((), options.timeout, "this teardown")
-        is_stuck = not device.ends_within(min(options.timeout, handshake.LONGEST_QUEUE) if agreement.is_alone else 0)
-        needs_gpu = options.master or bool(edited) or options.weights == "device"
-        copies_live_weights = target.has_whole_engine and destination == HOST
-        if (
-            verdict.is_out_of_step
-            or (is_stuck and copies_live_weights)
-            or ((is_stuck or verdict.is_stuck) and needs_gpu)
-        ):
-            raise RankError(
-                "The ranks are out of step: some started a collective that others did not. Nothing was changed. "
-                + _RECOVER
-            )
-    notes += [_STUCK] * is_stuck
+    if placement != "discard" and not set(sharers) <= set(agreement.ranks):
+        claims.make(request["model"], request["call"])
+    verdict = handshake.reach(agreement, request, groups, device)
+    notes = _notes(target, placement, options, found_masters)
+    if verdict.shortfall:
+        placement, destination = _without_room(verdict, options, notes), None
+    if can_go_alone:
+        agreement = call.include(())
+    is_stuck = not device.ends_within(min(options.timeout, handshake.LONGEST_QUEUE) if agreement.is_alone else 0)
+    needs_gpu = options.master or bool(edited) or options.weights == "device"
+    copies_live_weights = target.has_whole_engine and destination == HOST
+    if verdict.is_out_of_step or (is_stuck and copies_live_weights) or ((is_stuck or verdict.is_stuck) and needs_gpu):
+        raise RankError(
+            "The ranks are out of step: some started a collective that others did not. Nothing was changed. "
+            + _RECOVER
+        )
+    if is_stuck:
+        notes.append(_STUCK)
     return Plan(
         placement=placement,
         destination=destination,
@@ -122,36 +131,19 @@ def check(target: Target, options: Options, inventory: Inventory) -> Plan:
     )
 
 
-def _checksum(entries: list[Any]) -> str:
-    return str(zlib.crc32(repr(entries).encode())) if entries else ""
-
-
-def _without_room(verdict: handshake.Verdict, options: Options, notes: list[str]) -> Placement:
-    shortfall = verdict.shortfall
+def _without_room(verdict: handshake.Conclusion, options: Options, notes: list[str]) -> Placement:
+    shortfall = f"the weights need {verdict.shortfall}"
     if verdict.shards_fit:
         notes.append(
             f"The weights stay sharded, because {shortfall}. Give the model to a new ZeRO-3 engine, or call "
             "deepspeed_clean.release(model, weights='rank0') or weights='device' on every rank."
         )
-        warnings.warn(notes[-1], DeepSpeedCleanWarning, stacklevel=10)
+        warn(notes[-1])
         return "sharded"
     raise DoesNotFitError(
         f"weights={options.weights!r} does not fit: {shortfall}. Nothing was changed. "
         "Free some memory, or pass another mode; weights='sharded' without master=True needs none."
     )
-
-
-def _needs(
-    target: Target, sources: Sources, placement: Placement, destination: torch.device | None, master: bool
-) -> capacity.Sizes:
-    needed: capacity.Sizes = {"host": 0, "device": 0}
-    if destination is not None:
-        needed = capacity.for_whole_weights(target, [*target.params, *target.buffers], sources, destination, master)
-    elif placement == "sharded" and master:
-        needed = capacity.for_wider_shards(target, sources)
-    if master:  # Masters on NVMe are read before their files go.
-        needed["host"] += sum(4 * source.part_numel for source in sources.values() if source.device is None)
-    return needed
 
 
 def _placement(target: Target, options: Options) -> Placement:
@@ -168,7 +160,7 @@ def _placement(target: Target, options: Options) -> Placement:
 
 
 def _is_plain(target: Target) -> bool:
-    return not target.engines and not any(map(location.is_marked, target.params))
+    return not target.engines and not any(map(pending.is_marked, target.params))
 
 
 def _destination(placement: Placement, rank: int) -> torch.device | None:
@@ -178,52 +170,37 @@ def _destination(placement: Placement, rank: int) -> torch.device | None:
 
 
 def _masters(target: Target) -> dict[nn.Parameter, ShardedTensor]:
-    found = {param: master for facts in target.engines for param, master in masters.of(facts.engine).items()}
+    found = {param: master for facts in target.engines for param, master in masters.of(facts.engine.raw).items()}
     # In the order of the parameters, which is the same on every rank.
-    return {param: master for param in target.params if (master := location.master_of(param) or found.get(param))}
-
-
-def _ranks_in(groups: list[dist.ProcessGroup]) -> list[int]:
-    found = [collectives.members(group) for group in groups]
-    if None in found:
-        raise RankError(
-            "The weights are divided among ranks whose process group has been destroyed. Nothing was changed. "
-            "Call init_process_group() again on every rank and repeat this call, or pass weights='sharded' or "
-            "'discard'."
-        )
-    return [rank for ranks in found for rank in ranks or ()]
+    return {param: master for param in target.params if (master := pending.master_of(param) or found.get(param))}
 
 
 def _ranks_with_other_parts(target: Target, shards: Sources) -> list[int]:
-    """The ranks whose part of the model is useless without this rank's."""
-    if hosts.world_size() > 1 and _splits(target):
+    """Return the ranks whose part of the model is useless without this rank's."""
+    if hosts.world_size() > 1 and target.resolved.splits:
         return list(range(hosts.world_size()))
     groups = [*by_group(shards), *partitions.replica_groups(shards)]
     return [rank for group in groups for rank in collectives.members(group) or ()]
 
 
-def _splits(target: Target) -> str:
-    kinds = [kind for facts in target.engines for kind in facts.splits] or parallel.splits(target.modules)
-    return " and ".join(dict.fromkeys(kinds))
-
-
 def _refusal(
     target: Target, placement: Placement, found_masters: Sources, edited: list[nn.Parameter], agreement: RankAgreement
-) -> tuple[str, str] | None:
-    """A reason, known perhaps to this rank alone, why going on would lose weights."""
+) -> DeepSpeedCleanError | None:
+    """Return a reason, known perhaps to this rank alone, why going on would lose weights."""
     if placement != "discard" and (count := _emptied_by_hand(target, found_masters)):
-        return "NoWeightsError", (
+        return NoWeightsError(
             f"On rank {agreement.rank}, {count} parameters have had their data, shard or master copy emptied by hand, "
             "so teardown cannot hand back their weights. Nothing was changed. weights='discard' frees the rest."
         )
-    reason = None
-    if placement == "rank0" and (splits := _splits(target)):
-        reason = f"weights='rank0' would lose what {splits} parallelism keeps on other ranks. Pass weights='cpu'."
-    elif placement == "rank0" and target.partitioned and 0 not in agreement.ranks:
-        reason = "weights='rank0' would lose these weights, of which rank 0 has no shard. Pass weights='cpu'."
-    elif not all(map(partitions.has_its_shape, edited)):
-        reason = "A parameter changed its shape inside GatheredParameters, so it no longer fits its shards."
-    return reason and ("OptionError", f"{reason} Nothing was changed.")  # type: ignore[return-value]
+    if placement == "rank0" and (error := support.refusal('release(weights="rank0")', target.resolved)):
+        return error
+    if placement == "rank0" and target.partitioned and 0 not in agreement.ranks:
+        return OptionError(
+            "weights='rank0' would lose these weights, of which rank 0 has no shard. Pass weights='cpu'."
+        )
+    if not all(map(partitions.has_its_shape, edited)):
+        return OptionError("A parameter changed its shape inside GatheredParameters, so it no longer fits its shards.")
+    return None
 
 
 def _emptied_by_hand(target: Target, found_masters: Sources) -> int:
@@ -235,7 +212,7 @@ def _emptied_by_hand(target: Target, found_masters: Sources) -> int:
 
 def _notes(target: Target, placement: Placement, options: Options, found: Sources) -> list[str]:
     notes = []
-    if placement != "discard" and (splits := _splits(target)):
+    if placement != "discard" and (splits := " and ".join(target.resolved.splits)):
         notes.append(f"Under {splits} parallelism the model holds only this rank's part of the weights.")
     if target.shared_params:
         notes.append(f"{len(target.shared_params)} parameters were left to another engine that still uses them.")

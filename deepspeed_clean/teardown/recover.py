@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from .._compat import HOST, accelerator, parameters, partitions
+from ..distributed import GRACE
+from ..distributed.agreement import RankAgreement, Round, StoreLostError
 from ..errors import DoesNotFitError, RankError
-from ..memory import available, caches
-from ..ranks import GRACE
-from ..ranks.agreement import RankAgreement, Round, StoreLostError
-from ..weights import guards, location, masters
-from ..weights.gather import Wholes, gather
-from . import capacity
+from ..memory import available, caches, capacity
+from ..shards import guards, masters, pending
+from ..shards.gather import Wholes, gather
+from . import accounting
 from .options import Options
 from .preflight import Plan
 from .target import Target
@@ -22,7 +22,7 @@ _GATHERED = "_deepspeed_clean_gathered"
 
 
 @dataclass
-class _Gathered:
+class _FinishedGather:
     """A complete gather. It waits on the model until it is known whether every rank's was complete.
 
     If so, the others are dropping their shards, and this copy may be the only one. If not, they need this rank's.
@@ -40,19 +40,20 @@ def make_whole(target: Target, plan: Plan, for_others: Collection[nn.Parameter],
     A rank that does not keep the model takes only `for_others`, which another model holds.
     """
     agreement, destination = plan.agreement, plan.destination or HOST
-    sources = location.sources_of(target.params)
+    sources = pending.sources_of(target.params)
     kept, buffers = (for_others, []) if plan.destination is None else (target.params, target.buffers)
     masters.take_edits(sources)
-    demand = _make_room(capacity.for_whole_weights(target, [*kept, *buffers], sources, destination, plan.master), plan)
+    needed = accounting.for_whole_weights(target, [*kept, *buffers], sources, destination, plan.master)
+    demand = _make_room(needed, plan)
     if agreement.is_alone:
         _check_room(capacity.shortfall([demand]))
 
     def agree() -> None:  # The rank that measured last saw what all the others had freed.
         _check_room(agreement.agree("make room", demand, lambda each: capacity.shortfall(each.values(), max)))
 
-    room = _spare_on_gpu(demand, plan, ceiling)
+    room = _spare_on_gpu(needed, plan, ceiling)
     wholes = gather(sources, kept, destination, agreement, private=plan.private, agree=agree, room=room)
-    vars(target.model)[_GATHERED] = _Gathered(wholes, plan.destination is not None, agreement, agreement.latest)
+    vars(target.model)[_GATHERED] = _FinishedGather(wholes, plan.destination is not None, agreement, agreement.latest)
     try:
         agreement.agree("gather the weights")
     except StoreLostError:  # No second try is possible.
@@ -62,29 +63,33 @@ def make_whole(target: Target, plan: Plan, for_others: Collection[nn.Parameter],
         _conclude(target.model, GRACE / 2)
 
 
-def _make_room(needed: capacity.Sizes, plan: Plan) -> capacity.Demand:
-    """The first check counted on the engine's memory. It may be in a cache now, or something may keep it alive."""
-    if needed["device"]:
+def _make_room(needed: accounting.Sizes, plan: Plan) -> capacity.Demand:
+    """Return cached memory, and measure again.
+
+    The first check counted on the engine's memory. It may be in a cache now, or something may keep it alive.
+    """
+    if any(device != HOST for device in needed):
         accelerator.empty_cache()
-    if needed["host"] and not plan.is_stuck:
+    if needed[HOST] and not plan.is_stuck:
         caches.empty_pinned_cache(plan.agreement.timeout)
     # Otherwise malloc's free pages are better used as they are.
-    if needed["host"] and needed["host"] * len(plan.agreement.ranks) > min(available.host_limits().values()):
+    if needed[HOST] and needed[HOST] * len(plan.agreement.ranks) > min(available.host_limits().values()):
         caches.trim_heap()
-    return capacity.demand(needed)
+    return capacity.demand(needed, others="nothing")
 
 
-def _spare_on_gpu(demand: capacity.Demand, plan: Plan, ceiling: int) -> int:
+def _spare_on_gpu(needed: accounting.Sizes, plan: Plan, ceiling: int) -> int:
     """Needs the ranks of the plan's agreement. What each can take beside the weights, and stay under the ceiling."""
     if not accelerator.is_cuda() or plan.private or plan.agreement.is_alone:
         return 0
-    spare = min(ceiling - torch.cuda.memory_allocated(), demand["room"]["device"]) - demand["needed"]["device"]
+    gpu = accelerator.device()
+    spare = min(ceiling - torch.cuda.memory_allocated(), available.on_device(gpu)) - needed[gpu]
     return int(plan.agreement.agree("size the messages", max(spare // 2, 0), lambda each: min(each.values())))
 
 
 def _check_room(shortfall: str | None) -> None:
     if shortfall:
-        raise DoesNotFitError(f"After the engine was freed, {shortfall}.")
+        raise DoesNotFitError(f"After the engine was freed, the weights need {shortfall}.")
 
 
 def resume(target: Target, options: Options) -> None:
@@ -103,7 +108,7 @@ def resume(target: Target, options: Options) -> None:
 
 def _conclude(model: nn.Module, seconds: float, *, is_late: bool = False) -> bool:
     """Take or drop the gathered weights. False if that cannot be decided yet."""
-    gathered: _Gathered = vars(model)[_GATHERED]
+    gathered: _FinishedGather = vars(model)[_GATHERED]
     last_round = gathered.agreement.latest
     if gathered.agreement.is_alone:
         is_complete: bool | None = True
@@ -122,7 +127,7 @@ def _conclude(model: nn.Module, seconds: float, *, is_late: bool = False) -> boo
 
 
 def _was_changed(param: nn.Parameter, whole: torch.Tensor) -> bool:
-    """Whether a parameter that was whole already no longer matches its gathered master."""
+    """Return whether a parameter that was whole already no longer matches its gathered master."""
     return not partitions.is_partitioned(param) and not torch.equal(whole.to(param.data), param.data)
 
 
@@ -139,8 +144,8 @@ def _adopt(left: list[nn.Parameter], wholes: Wholes) -> None:
         param = left[-1]
         if partitions.is_partitioned(param):
             param.data = wholes[param].t() if partitions.is_transposed(param) else wholes[param]
-        elif location.master_of(param):
+        elif pending.master_of(param):
             param.data = wholes[param]
-        location.mark(param)
+        pending.mark(param)
         parameters.strip_shard(param)
         left.pop()

@@ -3,8 +3,7 @@
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,38 +11,51 @@ import torch
 from torch import nn
 
 from .. import heap
-from .._compat import HOST, accelerator, anatomy, nvme
-from .._compat.zero3 import partitions
-from ..engines import tombstone
-from ..engines.tombstone import TeardownRecord
-from ..errors import DeepSpeedCleanError, TeardownError
+from .._compat import HOST, accelerator, anatomy, nvme, partitions
+from ..distributed import calls, collectives, hosts, log
+from ..engine.model import Model
+from ..engine.operation import Operation, operation
+from ..engine.view import Engine, TeardownRecord
+from ..errors import TeardownError, warn
 from ..memory import host_buffer, readings
-from ..ranks import calls, collectives, log, turns
 from ..reports import TeardownReport
-from . import asleep, graphs, placement, preflight, recover, secure, steps, verify
+from . import graphs, placement, preflight, recover, secure, steps, turns
 from . import target as targets
 from .accounting import Accounting
-from .options import Options, validate
+from .options import Options, Weights, validate
 from .preflight import Plan
 from .target import Target
 
+CALL = "release()"
+# Only an open write block or an unfinished checkpoint makes these teardowns wait for other ranks at all.
+_SECONDS_AFTER_ERROR = 5
 
-def tear_down(thing: nn.Module, **options: Any) -> TeardownReport:
+
+def tear_down(module: nn.Module, options: Options) -> TeardownReport:
     """Needs every rank whenever weights are gathered. Tears down an engine, or every engine on a model."""
-    with calls.collective("release()"):
-        return run(thing, validate(**options))[0]
+    with calls.collective(CALL):
+        return run(Model.of(module), options)[0]
 
 
-def run(thing: nn.Module, options: Options) -> tuple[TeardownReport, list[TeardownRecord]]:
+def run(model: Model, options: Options) -> tuple[TeardownReport, list[TeardownRecord]]:
     """Needs every rank whenever weights are gathered. Returns the report, and the record of each engine."""
 
     def attempt() -> tuple[TeardownReport, list[TeardownRecord]]:
-        # Tensors made in inference mode could never be trained. A collection would take longer than all the rest.
-        with torch.inference_mode(False), torch.no_grad(), host_buffer.freed_in_background():
-            return heap.without_collections(lambda: _run_phases(thing, options))
+        with operation(CALL, options.timeout, unexpected=_could_not_secure) as call, host_buffer.freed_in_background():
+            # A collection would take longer than all the rest.
+            return heap.without_collections(lambda: _run_phases(call, model, options))
 
-    with torch.cuda.device(targets.device_of(thing) or -1):
+    with torch.cuda.device(model.gpu):
         return turns.take(attempt, options.timeout)
+
+
+def _could_not_secure(error: Exception) -> TeardownError:
+    return TeardownError(f"Could not secure the weights, so nothing was released: {type(error).__name__}: {error}")
+
+
+def _call_again(raw: nn.Module, **options: Any) -> TeardownReport:
+    with calls.collective(CALL):
+        return tear_down(raw, validate(**options))
 
 
 def _repeat(first: TeardownReport) -> TeardownReport:
@@ -53,35 +65,33 @@ def _repeat(first: TeardownReport) -> TeardownReport:
     return first.model_copy(update=changes)
 
 
-def _run_phases(thing: nn.Module, options: Options) -> tuple[TeardownReport, list[TeardownRecord]]:
-    record = tombstone.record_of(thing) if anatomy.is_engine(thing) else None
-    if record is not None and record.report is not None:
+def _run_phases(call: Operation, model: Model, options: Options) -> tuple[TeardownReport, list[TeardownRecord]]:
+    if model.chosen and (record := model.chosen[0].record) is not None and record.report is not None:
         return _repeat(record.report), []
     started, before = time.perf_counter(), readings.take()
-    with _refusing():
-        log("teardown step: check")
-        target = targets.find(thing)
-        recover.resume(target, options)
-        away = asleep.prepare(target, options)
-        accounting = Accounting(target)
-        plan = preflight.check(target, options, accounting.inventory)
-    with plan.agreement.attempt("finish the teardown"):
-        with _refusing(), plan.agreement.attempt("secure the weights"):
-            log("teardown step: secure the weights")
-            secure.secure(target, plan)
-        try:
-            records = [_begin(facts) for facts in target.engines]
-            ceiling = before.allocated + away + max((param.nbytes for param in target.params), default=0)
-            failures = _take_apart(target, plan, accounting, ceiling)
-        except BaseException:  # An interrupt must not leave a model that saves itself as empty tensors.
-            if not target.has_whole_engine:
-                _run_steps({step.__name__: partial(step, target) for step in steps.AFTER_INTERRUPT})
-            raise
+    log("teardown step: check")
+    target = targets.find(model)
+    recover.resume(target, options)
+    away = placement.read_sleeping_weights(target, options)
+    accounting = Accounting(target)
+    plan = preflight.check(call, target, options, accounting)
 
+    log("teardown step: secure the weights")
+    secure.secure(target, plan)
+
+    try:
+        call.has_changed = True
+        records = [_begin(facts) for facts in target.engines]
+        ceiling = before.allocated + away + max((param.nbytes for param in target.params), default=0)
+        failures = _take_apart(target, plan, accounting, ceiling)
+    except BaseException:  # An interrupt must not leave a model that saves itself as empty tensors.
+        if not target.has_whole_engine:
+            _run_steps({step.__name__: partial(step, target) for step in steps.AFTER_INTERRUPT})
+        raise
     kept, freed = accounting.kept_and_freed()
     report = TeardownReport(
         rank=plan.agreement.rank,
-        stage=target.engines[-1].stage if target.engines else None,
+        stage=target.engines[-1].engine.stage if target.engines else None,
         weights=plan.placement,
         master=options.master,
         weights_bytes=kept,
@@ -96,23 +106,15 @@ def _run_phases(thing: nn.Module, options: Options) -> tuple[TeardownReport, lis
     log("teardown ended after %.3f s, with %d failed steps", report.seconds, len(failures))
     if failures:
         listing = "; ".join(f"{step} ({type(error).__name__}: {error})" for step, error in failures.items())
-        call = f"deepspeed_clean.release(model, weights={options.weights!r}{', master=True' * options.master})"
-        message = f"Teardown failed to {listing}. The weights are safe; call it again to finish: {call} on every rank."
+        arguments = f"weights={options.weights!r}" + (", master=True" if options.master else "")
+        message = (
+            f"Teardown failed to {listing}. The weights are safe; call it again to finish: "
+            f"deepspeed_clean.release(model, {arguments}) on every rank."
+        )
         raise TeardownError(message, report) from next(iter(failures.values()))
     for record in records:
         record.report, record.unfinished = report, None
     return report, records
-
-
-@contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except (DeepSpeedCleanError, Warning):
-        raise
-    except Exception as error:
-        message = f"Could not secure the weights, so nothing was released: {type(error).__name__}: {error}"
-        raise TeardownError(message) from error
 
 
 def _take_apart(target: Target, plan: Plan, accounting: Accounting, ceiling: int) -> dict[str, Exception]:
@@ -122,7 +124,7 @@ def _take_apart(target: Target, plan: Plan, accounting: Accounting, ceiling: int
     def place() -> None:
         with plan.agreement.attempt("place the weights"):
             placement.place(target, plan, ceiling)
-            asleep.wake_weights(target, plan)
+            placement.wake_weights(target, plan)
 
     failures = _run_steps(
         {
@@ -153,15 +155,23 @@ def _take_apart(target: Target, plan: Plan, accounting: Accounting, ceiling: int
             "explain the survivors": lambda: accounting.explain_survivors(after_failure=bool(failures)),
         }
     )
-    return failures or _run_steps({"pass its own check": lambda: verify.result(target, plan, shapes)})
+    return failures or _run_steps({"pass its own check": lambda: steps.verify(target, plan, shapes)})
 
 
 def _begin(facts: targets.EngineFacts) -> TeardownRecord:
-    earlier = tombstone.record_of(facts.engine)
-    config = earlier.config if earlier else anatomy.config_of(facts.engine)
-    trained = earlier.trained if earlier else anatomy.trains(facts.engine)
-    vars(facts.engine)[tombstone.RECORD] = record = TeardownRecord(facts.model, facts, config, trained, tear_down)
-    anatomy.mark_destroyed(facts.engine)
+    engine = facts.engine
+    record = engine.bookkeeping.teardown = engine.record or TeardownRecord(
+        model=engine.model,
+        stage=engine.stage,
+        splits=facts.splits,
+        order=facts.order,
+        made_at=engine.made_at,
+        config=anatomy.config_of(engine.raw),
+        trained=engine.trains,
+        unfinished=facts,
+        tear_down=_call_again,
+    )
+    anatomy.mark_destroyed(engine.raw)
     return record
 
 
@@ -176,3 +186,21 @@ def _run_steps(named: dict[str, Callable[[], None]]) -> dict[str, Exception]:
             traceback.clear_frames(error.__traceback__)  # Their locals may hold half of a model.
             failures[name] = error
     return failures
+
+
+def release_after_error(engine: Engine, weights: Weights) -> None:
+    """Release an engine without gathering. A failure becomes a warning."""
+    sharded = any(map(partitions.is_partitioned, engine.params))
+    if hosts.world_size() > 1 and weights != "discard" and (sharded or weights == "rank0"):
+        weights = "sharded"
+    try:
+        tear_down(engine.raw, validate(weights, timeout=_SECONDS_AFTER_ERROR))
+    except Exception as error:  # noqa: BLE001 - it must not take the place of the first error
+        _warn(f"An engine could not be released after an error: {error}")
+    else:
+        if sharded and weights == "sharded":
+            _warn("After the error the weights stay sharded. deepspeed_clean.release(model) on every rank joins them.")
+
+
+def _warn(message: str) -> None:
+    warn(message)

@@ -6,8 +6,8 @@ The engine still works after this phase.
 import functools
 
 from .._compat import accelerator, blocks, distributed, features, modules, nvme, parameters, partitions, quantized
-from ..ranks import collectives, log, streams
-from ..weights import location, masters, zero3
+from ..distributed import collectives, log, streams
+from ..shards import masters, pending, zero3
 from .preflight import Plan
 from .target import Target
 
@@ -49,7 +49,7 @@ def _close_blocks(target: Target, plan: Plan) -> None:
 
 
 def _finish_checkpoints(target: Target, timeout: float) -> None:
-    for engine in [facts.engine for facts in target.engines if features.has_pending_checkpoint(facts.engine)]:
+    for engine in filter(features.has_pending_checkpoint, [facts.engine.raw for facts in target.engines]):
         log("waiting for a pending checkpoint")
         task = streams.task(functools.partial(features.finish_checkpoint, engine))
         task.result_within(timeout, f"The pending checkpoint was not finished on every rank within {timeout:g} s.")
@@ -58,7 +58,7 @@ def _finish_checkpoints(target: Target, timeout: float) -> None:
 def _secure_locally(target: Target, plan: Plan) -> None:
     if not plan.is_stuck:
         for facts in target.engines:
-            features.finish_updates(facts.engine)
+            features.finish_updates(facts.engine.raw)
         _finish_prefetches(target, plan)
     nvme.finish_transfers(target.params)
     nvme.free_buffers_when_unused(target.params)
@@ -72,9 +72,9 @@ def _secure_locally(target: Target, plan: Plan) -> None:
     for param in target.params:
         if accelerator.is_natively_pinned(weights := partitions.stored(param)):
             weights.data = weights.data.clone()
-        if id(param) in trained or location.is_marked(param) or parameters.views_a_flat_buffer(param):
+        if id(param) in trained or pending.is_marked(param) or parameters.views_a_flat_buffer(param):
             master = plan.masters.get(param)
-            location.mark(param, master and masters.owned(master))
+            pending.mark(param, master and masters.owned(master))
     plan.masters.clear()
 
 

@@ -1,32 +1,36 @@
 """Phase three: the steps that take an engine apart. Each can be repeated."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+
+import torch
+from torch import nn
 
 from .. import heap
 from .._compat import (
     accelerator,
     anatomy,
+    closures,
     coordinator,
     features,
     fp8,
     group_caches,
+    links,
     module_stack,
     modules,
     nvme,
     parallel,
     parameters,
+    partitions,
     process,
     pytorch,
-    sharing,
 )
-from ..engines import registry, tombstone
-from ..memory import caches, packing
-from ..ranks import groups
+from ..distributed import groups
+from ..engine import registry, tombstone
+from ..memory import caches
 from ..reports import format_bytes
-from ..weights import guards, location
-from . import placement, workers
+from ..shards import guards, pending
+from . import packing, workers
 from .accounting import Accounting
 from .preflight import Plan
 from .target import Target
@@ -36,14 +40,14 @@ def stop_engines(target: Target) -> None:
     for facts in target.engines:
         if facts.copy is not None:
             anatomy.stop_threads(facts.parts.get("engine.optimizer"))
-            features.close_monitors(facts.copy)
-            features.restore_methods(facts.copy, facts.model)
-            anatomy.stock_destroy(facts.copy, target.others, was_built=facts.was_built)
+            features.close_monitors(facts.copy.raw)
+            features.restore_methods(facts.copy.raw, facts.engine.model)
+            anatomy.stock_destroy(facts.copy.raw, target.raw_others, was_built=facts.was_built)
             facts.copy = None
 
 
 def stop_workers(target: Target) -> None:
-    last = not any(map(features.workers_of, target.others))
+    last = not any(map(features.workers_of, target.raw_others))
     for facts in target.engines:
         while facts.workers:
             workers.stop(facts.workers[-1], last=last)
@@ -54,7 +58,7 @@ def remove_hooks(target: Target) -> None:
     for facts in target.engines:
         for handle in facts.handles:
             handle.remove()
-        module_stack.remove_root(anatomy.offload_of(facts.engine))
+        module_stack.remove_root(facts.engine.offload)
     part_ids = target.part_ids
     for module in target.modules:
         pytorch.remove_module_hooks(module, lambda hook: modules.is_engine_hook(hook, part_ids))
@@ -64,9 +68,9 @@ def remove_hooks(target: Target) -> None:
 
 def clean_modules(target: Target) -> None:
     leaves = {id(module) for facts in target.engines for module in facts.leaves}
-    settings = {module: kept for facts in target.engines for module, kept in facts.user_settings.items()}
-    zero3 = any(facts.stage == 3 for facts in target.engines)
-    is_remembered = all(facts.remembers_user_settings for facts in target.engines)
+    settings = {module: kept for facts in target.engines for module, kept in (facts.user_settings or {}).items()}
+    zero3 = any(facts.engine.stage == 3 for facts in target.engines)
+    is_remembered = all(facts.user_settings is not None for facts in target.engines)
     for module in target.modules:
         keep = settings.get(module, {}) if is_remembered else modules.users_external_parameters(module)
         modules.strip(module, zero3=zero3, leaf=id(module) in leaves, keep=keep)
@@ -75,13 +79,13 @@ def clean_modules(target: Target) -> None:
 
 
 def track_groups(target: Target) -> None:
-    """While the parameters and DeepSpeed's globals still say which they are."""
+    """Note the model's process groups, while the parameters and DeepSpeed's globals still say which they are."""
     groups.track(group_caches.made_for(target.modules, [facts.layout["mpu"] for facts in target.engines]))
 
 
 def clean_parameters(target: Target, *, keep_gradients: bool) -> None:
     for facts in target.engines:
-        fp8.view_flat_buffers(anatomy.wrapper_of(facts.engine), target.params)
+        facts.engine.view_flat_buffers(target.params)
     optional = {name for facts in target.engines for name in facts.optional_names}
     users = {param: kept for facts in target.engines for param, kept in facts.user_attributes.items()}
     for param in target.params:
@@ -93,7 +97,7 @@ def clean_parameters(target: Target, *, keep_gradients: bool) -> None:
     wrappers = list(filter(fp8.is_wrapper, target.params))
     target.replace({wrapper: fp8.unwrap(wrapper) for wrapper in wrappers})
     for wrapper in wrappers:  # At stage 0 autograd keeps them alive.
-        location.unmark(wrapper)
+        pending.unmark(wrapper)
         fp8.assign(wrapper, fp8.values_of(wrapper).new_empty(0))
 
 
@@ -102,14 +106,14 @@ def leave_shared_layers(target: Target) -> None:
     if not target.shared_params:
         return
     gone = target.part_ids
-    trained_by_others = {id(param) for other in target.others for param in anatomy.trained_parameters(other)}
+    trained_by_others = {id(param) for other in target.others for param in other.mastered_params}
     for param in target.shared_params:
         if id(param) not in trained_by_others and parameters.views_a_flat_buffer(param):
             param.data = param.data.clone()
             parameters.strip_flat_optimizer(param)
     for other in target.others:
-        sharing.relink(other, target.shared_params, gone)
-        if (offload := anatomy.offload_of(other)) is not None:
+        links.relink(other.raw, target.shared_params, gone)
+        if (offload := other.offload) is not None:
             modules.hand_over(offload.module, offload, lambda found: id(found) in gone)
 
 
@@ -124,7 +128,7 @@ def guard_shards(target: Target) -> None:
             guards.update_sharded(module)
 
 
-def remove_swap_files(target: Target, files: Sequence[tuple[Callable[[], Any], Path]]) -> None:
+def remove_swap_files(target: Target, files: Sequence[tuple[Callable[[], nn.Parameter | None], Path]]) -> None:
     """Remove the optimizer's files, and those of the parameters that no longer keep their shards in one."""
     unused = [path for reference, path in files if (param := reference()) is None or not nvme.is_on_disk(param)]
     if not target.shared_params:  # An engine on the same parameters has files of the same names.
@@ -136,23 +140,23 @@ def remove_swap_files(target: Target, files: Sequence[tuple[Callable[[], Any], P
 def release_groups(target: Target, plan: Plan) -> None:
     group_caches.forget_destroyed()
     for facts in target.engines:
-        parallel.forget_layout(facts.layout, target.others)
-    if any(map(location.master_of, target.params)):  # Another try at gathering them will need the groups.
+        parallel.forget_layout(facts.layout, target.raw_others)
+    if any(map(pending.master_of, target.params)):  # Another try at gathering them will need the groups.
         return
     for module in target.modules:
         parallel.disconnect(module, has_weights=not guards.is_discarded(module))
     if not _has_zero3_neighbour(target) and not heap.without_garbage(parallel.has_hpz_shards):
         group_caches.forget_hpz_group()  # Every later ZeRO-3 engine would use it, whether it asked for hpZ or not.
-    if not plan.is_stuck and not groups.destroy_unused(target.others, plan.agreement.timeout, cached_too=True):
+    if not plan.is_stuck and not groups.destroy_unused(target.raw_others, plan.agreement.timeout, cached_too=True):
         plan.notes.append("Process groups stay until the next teardown, because not every rank came to destroy them.")
 
 
 def _has_zero3_neighbour(target: Target) -> bool:
-    return any(anatomy.offload_of(other) is not None for other in target.others)
+    return any(other.offload is not None for other in target.others)
 
 
 def restore_process(target: Target) -> None:
-    """Process-wide state goes with the last engine that uses it."""
+    """Undo the process-wide state, each part with the last engine that uses it."""
     module_stack.remove(target.modules)
     process.forget_debug_names()
     coordinator.clear_shared_cache()
@@ -172,7 +176,7 @@ def restore_process(target: Target) -> None:
 def return_device_memory(target: Target, plan: Plan, ceiling: int) -> None:
     if not plan.is_stuck:
         caches.empty_device_cache()
-        packing.close_gaps(placement.kept(target), accelerator.device(), ceiling)
+        packing.close_gaps(target.weights(), accelerator.device(), ceiling)
 
 
 def return_host_memory(plan: Plan, accounting: Accounting) -> None:
@@ -187,3 +191,35 @@ def return_host_memory(plan: Plan, accounting: Accounting) -> None:
 
 
 AFTER_INTERRUPT = (remove_hooks, clean_modules, guard_shards)
+
+
+def verify(target: Target, plan: Plan, expected: list[torch.Size]) -> None:
+    if problem := next(_problems(target, plan, expected), None):
+        raise RuntimeError(problem)
+
+
+def _problems(target: Target, plan: Plan, expected: list[torch.Size]) -> Iterator[str]:
+    yield from (f"{path} was not emptied" for path, part in target.parts.items() if not tombstone.is_emptied(part))
+    gone = target.part_ids
+    for module in target.modules:
+        if modules.has_zero3_engine(module) or any(modules.is_engine_hook(h, gone) for h in pytorch.hooks_on(module)):
+            yield f"DeepSpeed still hooks a {type(module).__name__}"
+    for param in target.params:
+        if parameters.has_engine_attributes(param) or any(map(closures.is_engine_hook, pytorch.gradient_hooks(param))):
+            yield f"DeepSpeed still hooks {_name(target, param)}"
+    if plan.placement == "sharded":
+        for param in filter(parameters.has_lost_its_shard, target.params):
+            yield f"{_name(target, param)} has no shard"
+    elif plan.destination is None:
+        if not guards.is_discarded(target.model) and target.model in target.modules:
+            yield "the model does not refuse to run"
+    else:
+        for param, shape in zip(target.params, expected, strict=True):
+            if partitions.is_partitioned(param) or partitions.whole_shape(param) != shape:
+                yield f"{_name(target, param)} is not whole, with the shape {tuple(shape)}"
+            elif param.device != plan.destination and not (param.is_meta or plan.stays or plan.is_stuck):
+                yield f"{_name(target, param)} is on {param.device}"
+
+
+def _name(target: Target, param: torch.Tensor) -> str:
+    return next((name for name, each in target.model.named_parameters() if each is param), "a parameter")

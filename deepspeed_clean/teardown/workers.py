@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
-from typing import Any
 
 import psutil
 
 from .._compat import features
+from ..engine.view import Engine
 
 _SECONDS_TO_EXIT = 5
 _THREADS = "OMP_NUM_THREADS"
@@ -24,10 +24,10 @@ class CpuShare:
 _before_workers: CpuShare | None = None
 
 
-def remember_cpu_share(running: Iterable[Any]) -> None:
+def remember_cpu_share(running: Iterable[Engine]) -> None:
     """Note this process's cores, unless one of the running engines has narrowed them already."""
     global _before_workers
-    if hasattr(os, "sched_getaffinity") and not any(map(features.workers_of, running)):
+    if hasattr(os, "sched_getaffinity") and not any(features.workers_of(engine.raw) for engine in running):
         _before_workers = CpuShare(frozenset(os.sched_getaffinity(os.getpid())), os.environ.get(_THREADS))
 
 

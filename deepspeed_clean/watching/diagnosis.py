@@ -1,35 +1,39 @@
 """One rank's diagnosis of one engine, from the events of its training loop. It keeps no engine alive."""
 
-from typing import Any
+from collections import deque
+from collections.abc import Hashable
+from itertools import pairwise
 
 from .._compat import methods
+from ..distributed import hosts
+from ..engine.view import Engine
 from ..memory import available
-from ..ranks import hosts
-from ..reports import Finding, Phase, WatchReport
+from ..reports import Finding, Phase, WatchReport, format_bytes
 from ..reports.watch import verdict_of
+from .evidence import holders, storages
 from .evidence.batches import Batches
 from .evidence.peaks import Peaks
-from .evidence.sampling import Sampler
-from .evidence.timeline import Timeline
-from .judging.cache_growth import SMALLEST, CacheGrowth
+from .evidence.sampling import Device, Sample, Sampler, Timeline
 from .judging.causes import Cause, Kind
-from .judging.comparison import MIB
+from .judging.comparison import KIB, MIB
 from .judging.gathered import Gathered
-from .judging.growth import Growth
-from .judging.investigation import Change
-from .judging.oom import LastSteps
+from .judging.growth import SMALLEST, CacheGrowth, Growth
+from .judging.investigation import PhaseChange
 from .remedies import Remedies
 
 _WARM_UP = 2  # Steps in which optimizer state, buckets and ZeRO-3's trace are made.
 _ACTIVATION_SHARE = 0.05  # Of the peak. Smaller activations cannot waste enough to be worth a cure.
 
+_LAST_STEPS = 4
+_SMALLEST_STORAGE = 64 * KIB
+
 
 class Diagnosis:
-    def __init__(self, engine: Any, remedy: bool) -> None:
+    def __init__(self, engine: Engine, remedy: bool) -> None:
         self.rank = hosts.rank()
         self.steps = 0
         self.phase: Phase = "between steps"
-        self.causes: dict[Any, Cause] = {}
+        self.causes: dict[Hashable, Cause] = {}
         self.notes: dict[str, None] = {}
         self._sampler, self.batches, self._gathered = Sampler(), Batches(), Gathered(engine)
         self._growth, self._caches = Growth(self._sampler, self.batches), CacheGrowth()
@@ -37,13 +41,13 @@ class Diagnosis:
         self._remedies = Remedies(self.rank, self._sampler, self._gathered) if remedy else None
         self._device = self._sampler.device()
         self._activations = 0
-        self._last_steps = LastSteps(self._sampler.gpu is not None)
+        self._last_steps = _LastSteps(self._sampler.gpu is not None)
         self._rooms: dict[bool, int] | None = None  # Fixed when the watch ends.
 
     def enter(self, phase: Phase) -> None:
         if phase == self.phase:
             return
-        change, self.phase = Change(self.phase, phase), phase
+        change, self.phase = PhaseChange(self.phase, phase), phase
         before, self._device = self._device, self._sampler.device()
         self._peaks.enter(phase, self._device)
         if change.ended == "forward":
@@ -52,7 +56,7 @@ class Diagnosis:
             self._caches.see(self._device, change.ended, self.steps + 1)
         self._accept(self._growth.see_change(change))
 
-    def before_forward(self, engine: Any, inputs: Any) -> None:
+    def before_forward(self, engine: Engine, inputs: object) -> None:
         self.enter("forward")
         self.batches.see_inputs(inputs)
         self._gathered.see_forward()
@@ -61,7 +65,7 @@ class Diagnosis:
             if self.batches.is_record:
                 self._prepare_for_largest_batch(self._remedies)
 
-    def end_step(self, engine: Any) -> None:
+    def end_step(self, engine: Engine) -> None:
         self.steps += 1
         self.batches.end_step()
         self._peaks.end_step(engine)
@@ -75,9 +79,9 @@ class Diagnosis:
         self._accept(self._gathered.see_step())
         if self.steps > _WARM_UP:
             self._accept(self._caches.causes(device, self.steps) + self._growth.see_step(self.steps, sample))
-        if methods.has_monitor(engine):
+        if methods.has_monitor(engine.raw):
             scalars = {**device._asdict(), "heap": sample.heap, "rss": self._sampler.rss}
-            methods.write_scalars(engine, {f"Memory/{name}_MiB": n / MIB for name, n in scalars.items() if n})
+            methods.write_scalars(engine.raw, {f"Memory/{name}_MiB": n / MIB for name, n in scalars.items() if n})
 
     def end(self, *, conclude: bool) -> None:
         try:
@@ -136,7 +140,7 @@ class Diagnosis:
                 self._remedies.treat(cause)
 
     def _prepare_for_largest_batch(self, remedies: Remedies) -> None:
-        """The cure cannot wait for the growth to show: by then the peak has been set."""
+        """Start the cure for fragmentation. It cannot wait for the growth to show: by then the peak has been set."""
         device = self._device
         if remedies.allocator is not None:
             remedies.allocator.before_largest_batch()
@@ -154,7 +158,7 @@ class Diagnosis:
         return cause.trace is not None and self._growth.has_stopped(*cause.trace)
 
     def _rooms_now(self) -> dict[bool, int]:
-        """By whether it is the GPU's: what is left at the peak of a step."""
+        """Return what is left at the peak of a step, by whether it is the GPU's memory."""
         gpu, device = self._sampler.gpu, self._device
         on_gpu = 0 if gpu is None else available.on_device(gpu) - (device.peak_allocated - device.allocated)
         return {True: max(on_gpu, 0), False: available.for_this_rank()}
@@ -177,3 +181,39 @@ class Diagnosis:
             cured=cured,
             advice=cause.advice,
         )
+
+
+class _LastSteps:
+    def __init__(self, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
+        self._used: deque[int] = deque(maxlen=_LAST_STEPS)
+
+    def see(self, sample: Sample) -> None:
+        self._used.append(sample.allocated if self._on_gpu else sample.anonymous)
+
+    def causes(self) -> list[Cause]:
+        """Return the holder of the most large tensors, if each of these steps added about as much."""
+        gains = [later - earlier for earlier, later in pairwise(self._used)]
+        if len(self._used) < _LAST_STEPS or min(gains) < max(MIB, max(gains) / 4):
+            return []
+        others = storages.without(storages.take(), storages.training_state()).items()
+        large = {
+            key: e for key, e in others if (e.place == "device") == self._on_gpu and e.nbytes >= _SMALLEST_STORAGE
+        }
+        groups = holders.for_storages(large)
+        main = max(groups, key=lambda source: len(groups[source]), default=None)
+        if main is None or len(groups[main]) < _LAST_STEPS or storages.size(groups[main]) < sum(gains):
+            return []
+        return [Cause(Kind.GARBAGE if main.is_garbage else Kind.TENSORS, min(gains), self._on_gpu, holder=main.path)]
+
+    def explain(self, findings: list[Finding], device: Device) -> list[str]:
+        lines = list(map(str, findings))
+        if device.reserved:
+            lines.insert(
+                0, f"{format_bytes(device.allocated)} is allocated, of {format_bytes(device.reserved)} reserved."
+            )
+        if findings:
+            return lines
+        if len(self._used) < _LAST_STEPS:
+            return [*lines, "That is too soon to tell whether anything grows."]
+        return [*lines, "Nothing was growing, so this step needs more than there is: try a smaller batch."]

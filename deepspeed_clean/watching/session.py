@@ -1,20 +1,20 @@
 """The object that `watch()` returns: its lifetime, and when it speaks."""
 
 import logging
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .._compat import anatomy, methods
-from ..engines import DESTRUCTION, TRAINING, Call
-from ..errors import DeepSpeedCleanWarning
-from ..ranks import DEFAULT_TIMEOUT, RankAgreement, calls, seconds_in
+from ..distributed import DEFAULT_TIMEOUT, hosts
+from ..distributed.protocol import Message
+from ..engine.events import DESTRUCTION, TRAINING, MethodCall
+from ..engine.operation import operation
+from ..engine.view import Engine
+from ..errors import DeepSpeedCleanWarning, warn
 from ..reports import Phase, WatchReport
 from ..reports.watch import merged
 from .diagnosis import Diagnosis
@@ -26,20 +26,20 @@ _EXPLAINED = "_deepspeed_clean_explained"
 class Watch:
     """Follows one engine's memory until its block ends, `stop()` is called, or the engine goes."""
 
-    def __init__(self, engine: Any, remedy: bool, on_stop: Callable[["Watch"], None] | None = None) -> None:
+    def __init__(self, engine: Engine, remedy: bool, on_stop: Callable[["Watch"], None] | None = None) -> None:
         self._diagnosis = Diagnosis(engine, remedy)
-        self._trains, self._updates = anatomy.trains(engine), methods.updates(engine)
+        self._trains, self._updates = engine.trains, engine.updates
         self._on_stop = on_stop
         self._has_warned = self._is_stopped = False
         self._undo = ExitStack()
         TRAINING.observe(self._undo, self._around_training, engine)
         DESTRUCTION.observe(self._undo, self._around_destruction, engine)
-        self._undo.callback(weakref.finalize(engine, self._stop, False).detach)
+        self._undo.callback(weakref.finalize(engine.raw, self._stop, False).detach)
 
     def __enter__(self) -> "Watch":
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is not None:
             self._failed(error)
         self._stop(error is None)
@@ -50,16 +50,15 @@ class Watch:
 
     def report(self, *, merge_ranks: bool = False, timeout: float | timedelta = DEFAULT_TIMEOUT) -> WatchReport:
         """Needs every rank only with `merge_ranks`. What has been found so far."""
-        seconds, own = seconds_in(timeout), self._diagnosis.report()
-        if not (merge_ranks and dist.is_initialized()):
-            return own
-        with calls.collective("report(merge_ranks=True)") as call:
-            agreement = RankAgreement(range(dist.get_world_size()), seconds, call.name)
-            total = agreement.agree("watch report", own.model_dump(exclude={"timeline"}), _merge)
+        with operation("report()", timeout, is_local=not merge_ranks) as call:
+            own = self._diagnosis.report()
+            if not (merge_ranks and dist.is_initialized()):
+                return own
+            total = call.include(hosts.all_ranks()).agree("merge", own.model_dump(exclude={"timeline"}), _merge)
         return WatchReport(**total).model_copy(update={"steps": own.steps, "timeline": own.timeline})
 
     @contextmanager
-    def _around_training(self, call: Call) -> Iterator[None]:
+    def _around_training(self, call: MethodCall) -> Iterator[None]:
         if call.method.phase == "forward":
             self._harmlessly(self._diagnosis.before_forward, call.engine, (call.args, call.kwargs))
         else:
@@ -75,19 +74,19 @@ class Watch:
                 self._harmlessly(self._warn)
 
     @contextmanager
-    def _around_destruction(self, call: Call) -> Iterator[None]:
+    def _around_destruction(self, call: MethodCall) -> Iterator[None]:
         yield  # If it refuses, the engine runs on, and so does its watch.
         self.stop()
 
-    def _end_phase(self, engine: Any, phase: Phase, result: Any) -> None:
+    def _end_phase(self, engine: Engine, phase: Phase, result: object) -> None:
         diagnosis, is_forward = self._diagnosis, phase == "forward"
         if is_forward:
             diagnosis.batches.see_outputs(result)
         # The loss that the program computes from the outputs belongs to the forward pass.
         if not (is_forward and self._trains and torch.is_grad_enabled()):
             diagnosis.enter("between steps")
-        if (phase == "step" and methods.updates(engine) != self._updates) or (is_forward and not self._trains):
-            self._updates = methods.updates(engine)
+        if (phase == "step" and engine.updates != self._updates) or (is_forward and not self._trains):
+            self._updates = engine.updates
             diagnosis.end_step(engine)
 
     def _failed(self, error: BaseException) -> None:
@@ -103,7 +102,7 @@ class Watch:
             if findings := [each for each in self._diagnosis.findings() if each.verdict != "page-cache"]:
                 message = f"Memory is growing, as of step {self._diagnosis.steps}.\n{findings[0]}"
                 try:
-                    warnings.warn(message, DeepSpeedCleanWarning, stacklevel=8)
+                    warn(message)
                 except DeepSpeedCleanWarning:  # Warnings are set to raise, which would strand the other ranks.
                     _log.warning("%s", message)
 
@@ -116,8 +115,11 @@ class Watch:
         if self._on_stop is not None:
             self._harmlessly(self._on_stop, self)
 
-    def _harmlessly(self, action: Callable[..., None], *args: Any) -> None:
-        """A fault in the watch must not end the training, or leave the other ranks waiting for this one."""
+    def _harmlessly(self, action: Callable[..., None], *args: object) -> None:
+        """Run the action.
+
+        A fault in the watch must not end the training, or leave the other ranks waiting for this one.
+        """
         try:
             action(*args)
         except Exception as error:  # noqa: BLE001 - logged, and noted in the report
@@ -126,7 +128,7 @@ class Watch:
             self._stop(False)
 
 
-def _merge(messages: dict[int, Any]) -> dict[str, Any]:
+def _merge(messages: dict[int, Message]) -> Message:
     return merged([WatchReport(**message) for message in messages.values()]).model_dump()
 
 

@@ -7,24 +7,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat import HOST, anatomy, fp8, partitions, pytorch
-from ..engines import registry
+from .._compat import HOST, fp8, partitions, pytorch
+from ..distributed import streams
+from ..engine import listing
+from ..engine.listing import Weight
+from ..engine.view import Engine, modules_in
 from ..errors import OptionError
 from ..memory import pages
-from ..ranks import streams
-from . import casting, masters, readers, splits, zero3
-from .listing import Weight
-from .sharded import ShardedTensor
+from ..shards import masters, zero3
+from ..shards.sharded import ShardedTensor
+from . import splits
 
 
 class Staging:
     """What this rank needs of each new weight: for the parameter or its shard, its gathered copy and its masters."""
 
-    def __init__(self, model: nn.Module, engines: Sequence[Any], timeout: float, *, rounds_masters: bool) -> None:
+    def __init__(self, model: nn.Module, engines: Sequence[Engine], timeout: float, *, rounds_masters: bool) -> None:
         """With `rounds_masters`, a master weight gets the value of the 16-bit one, as in a new engine."""
-        self._params = [*model.parameters(), *(param for each in engines for param in anatomy.parameters_of(each))]
-        self._modules = [module for root in (model, *engines) for module in registry.modules_in(root)]
-        self._masters: list[Mapping[Any, ShardedTensor]] = [masters.copies_in(engine) for engine in engines]
+        self._params = [*model.parameters(), *(param for each in engines for param in each.params)]
+        self._modules = [module for root in (model, *(each.model for each in engines)) for module in modules_in(root)]
+        self._masters: list[Mapping[Any, ShardedTensor]] = [masters.copies_in(engine.raw) for engine in engines]
         self._timeout, self._rounds_masters, self.nbytes = timeout, rounds_masters, 0
         self._gathered: dict[torch.Tensor, torch.Tensor | None] = {}  # For each sharded one, a new gathered copy.
         self._writes: dict[Weight, list[tuple[Callable[[torch.Tensor], object], torch.Tensor]]] = {}
@@ -33,7 +35,10 @@ class Staging:
         zero3.finish_prefetches(self._params, self._modules, self._timeout)
 
     def add(self, weight: Weight, whole: torch.Tensor) -> bool:
-        """Reads no more of `whole` than it must. False if the weight has been given other values before."""
+        """Stage a weight, and read no more of `whole` than is needed.
+
+        Return False if it has had other values before.
+        """
         if (tensor := weight.tensor) is None:
             return True
         is_sharded = partitions.is_partitioned(tensor)
@@ -57,7 +62,7 @@ class Staging:
         return earlier is writes or all(_are_same(old[1], new[1]) for old, new in zip(earlier, writes, strict=True))
 
     def write(self) -> None:
-        """It can be repeated."""
+        """Write what has been staged. It can be repeated."""
         for weight, writes in self._writes.items():
             for write, values in writes:
                 write(values)
@@ -73,7 +78,7 @@ class Staging:
             partitions.drop_secondary_shard(
                 param
             )  # Of all: DeepSpeed takes the first of a batch to speak for the rest.
-        readers.note_writing([*self._params, *pytorch.buffers_of(self._modules)])
+        listing.note_writing([*self._params, *pytorch.buffers_of(self._modules)])
         streams.Synchronization().ends_within(self._timeout)  # DeepSpeed gathers on another stream.
 
 
@@ -88,7 +93,7 @@ def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
 
 
 def _copy(weight: Weight, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    converted = casting.cast(weight.name, values, dtype)
+    converted = listing.cast_values(weight.name, values, dtype)
     return converted.to(HOST, copy=converted is values, memory_format=torch.contiguous_format).contiguous()
 
 

@@ -3,27 +3,130 @@
 import collections
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .._compat import accelerator, fp8, partitions
-from ..memory import transfer
-from ..ranks import collectives
-from . import buckets, casting, masters, splits, zero3
-from .buckets import Bucket, Channel, Source
-from .listing import Weight
-from .sharded import ShardedTensor
+from .._compat import accelerator, distributed, fp8, partitions, pytorch
+from ..distributed import RankAgreement, collectives
+from ..distributed.collectives import StoppedError
+from ..engine import listing
+from ..engine.listing import Unit, Weight
+from ..memory import copying
+from ..memory.copying import Copier, Pair
+from ..shards import masters, zero3
+from ..shards.gather import Gather, in_step, longest_part
+from ..shards.sharded import ShardedTensor
+from . import splits
+
+Source = ShardedTensor | torch.Tensor
+
+# Two buckets' buffers are in use at a time, and gloo makes one more copy of each.
+BUCKET_BYTES = 32 * 2**20
+_LARGEST_MESSAGE_ON_DEVICE = 128 * 2**20
+_PADDING = 8  # Bytes by which one rank's shard of a tensor can be longer than the average.
 
 
-class Unit(NamedTuple):
-    """Weights that are gathered together, and what is made of them."""
+@dataclass
+class Channel:
+    """What the buckets of one stream share."""
 
-    inputs: Sequence[Weight]
-    outputs: Sequence[Weight]
-    compute: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None = None  # It may overwrite its arguments.
+    agreement: RankAgreement
+    is_private: bool  # The process groups are out of step, so each bucket goes through a gloo group of its own.
+    numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+    copier: Copier = field(default_factory=Copier)
+
+
+class Bucket:
+    """No all-gather starts before every rank has come for it, so a rank can leave between any two calls."""
+
+    def __init__(self, sources: Sequence[Source], channel: Channel, device: torch.device | None) -> None:
+        """With no device, this rank sends its parts and keeps nothing."""
+        self._sources, self._channel, self._device = sources, channel, device
+        self._groups: dict[dist.ProcessGroup, dict[int, ShardedTensor]] = {}
+        for index, source in enumerate(sources):
+            if isinstance(source, ShardedTensor) and source.group is not None and source.ranks > 1:
+                self._groups.setdefault(source.group, {})[index] = source
+        self._gathers: list[Gather] | None = None
+        self._wholes: list[torch.Tensor] = []
+
+    def _widest(self, group: dist.ProcessGroup) -> int:
+        sources = self._groups[group].values()
+        is_on_host = self._channel.is_private or distributed.is_gloo(group)
+        largest = BUCKET_BYTES if is_on_host else _LARGEST_MESSAGE_ON_DEVICE
+        return min(sum(source.nbytes for source in sources), largest) // group.size() + _PADDING * len(sources)
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Return whether one all-gather on each group is enough.
+
+        A second would come between the caller's collectives.
+        """
+        return not self._channel.is_private and all(
+            longest_part(list(sources.values())) <= self._widest(group) for group, sources in self._groups.items()
+        )
+
+    def start(self) -> None:
+        """Needs every rank of the agreement. A bucket that cannot run ahead has arrived when this returns."""
+        if self._gathers is not None:
+            return
+        agreement, is_private, runs_ahead = self._channel.agreement, self._channel.is_private, self.can_run_ahead
+        number = next(self._channel.numbers)
+        self._gathers = [
+            Gather(group, list(sources.values()), agreement.timeout, is_private, self._widest(group))
+            for group, sources in self._groups.items()
+        ]
+        if not runs_ahead:
+            self._allocate()
+        with in_step(self._gathers, agreement):
+            agreement.agree("gather a bucket")
+            for each in self._gathers:
+                each.series.connect(f"{agreement.call}.{number}")
+                each.start()
+            if not runs_ahead:
+                self._receive()
+
+    def finish(self) -> list[torch.Tensor]:
+        """Return a new, contiguous tensor for each source, or none at all without a device.
+
+        It starts no collective.
+        """
+        self._allocate()
+        try:
+            self._receive()
+        except StoppedError as error:
+            self._channel.agreement.raise_failure(str(error))
+        wholes, self._wholes = self._wholes, []
+        list(self._channel.copier.copy(self._local_pairs(wholes)))
+        for index, (whole, source) in enumerate(zip(wholes, self._sources, strict=False)):
+            if isinstance(source, torch.Tensor) and not pytorch.is_ordinary(source):
+                wholes[index] = source.detach().clone().to(whole.device)
+        return wholes
+
+    def _local_pairs(self, wholes: list[torch.Tensor]) -> Iterator[Pair]:
+        """Yield the copies of the tensors that are all on this rank."""
+        for whole, source in zip(wholes, self._sources, strict=False):
+            if isinstance(source, torch.Tensor):
+                if pytorch.is_ordinary(source):
+                    yield whole, source
+            elif source.ranks == 1:
+                yield whole, source.own_elements().view(source.shape)
+
+    def _allocate(self) -> None:
+        if self._device is not None and not self._wholes:
+            self._wholes = allocate([(source.shape, source.dtype) for source in self._sources], self._device)
+
+    def _receive(self) -> None:
+        for each, indexes in zip(self._gathers or (), self._groups.values(), strict=False):
+            each.run((self._wholes[index] if self._wholes else None for index in indexes), int, self._channel.copier)
+        self._gathers = []
+
+
+def allocate(kinds: Sequence[tuple[torch.Size, torch.dtype]], device: torch.device) -> list[torch.Tensor]:
+    like = torch.empty(0, dtype=torch.uint8, device=device)  # Inside `zero.Init`, `torch.empty` changes float dtypes.
+    return [like.new_empty(shape, dtype=dtype) for shape, dtype in kinds]
 
 
 def units_of(weights: Iterable[Weight]) -> list[Unit]:
@@ -57,7 +160,7 @@ class Stream:
         return zero3.current_part_of(tensor) if partitions.is_partitioned(tensor) else fp8.values_of(tensor)
 
     def groups(self) -> list[dist.ProcessGroup]:
-        """Those through which this rank gathers."""
+        """Return the process groups through which this rank gathers."""
         sources = [self.source_of(weight.tensor) for weight in self.inputs if weight.tensor is not None]
         found = [source.group for source in sources if isinstance(source, ShardedTensor)]
         found += [weight.split.group for weight in self.inputs if weight.split]
@@ -100,7 +203,7 @@ class Stream:
         batch: list[Unit] = []
         used = 0
         for unit, size in zip(self.units, map(self._size_of, self.units), strict=True):
-            if batch and used + size > buckets.BYTES:
+            if batch and used + size > BUCKET_BYTES:
                 yield batch
                 batch, used = [], 0
             batch.append(unit)
@@ -109,7 +212,7 @@ class Stream:
             yield batch
 
     def _bucket(self, batch: list[Unit], channel: Channel, device: torch.device | None) -> Bucket:
-        """What needs more than a copy is put together on the accelerator."""
+        """Return a batch's bucket. What needs more than a copy is put together on the accelerator."""
         inputs = [weight for unit in batch for weight in unit.inputs]
         is_cast = any(self._as_given(weight).dtype != self._widened(weight) for weight in inputs)
         needs_work = is_cast or any(unit.compute for unit in batch)
@@ -122,7 +225,10 @@ class Stream:
     def _finish(
         self, batch: list[Unit], arrived: list[torch.Tensor], channel: Channel, device: torch.device | None
     ) -> collections.deque[tuple[str, torch.Tensor]]:
-        """A tied weight can be in two units, and then each has a copy of its own."""
+        """Make a batch's outputs from what has arrived.
+
+        A tied weight can be in two units, and then each has a copy of its own.
+        """
         inputs, own = [weight for unit in batch for weight in unit.inputs], iter(arrived)
         values: list[Any] = [None if weight.tensor is None else next(own, None) for weight in inputs]
         if any(weight.split for weight in inputs):
@@ -135,12 +241,14 @@ class Stream:
             arguments = list(itertools.islice(widened, len(unit.inputs)))
             results += unit.compute(arguments) if unit.compute else arguments
         outputs = [self._as_given(weight) for unit in batch for weight in unit.outputs]
-        results = [casting.cast(each.name, result, each.dtype) for result, each in zip(results, outputs, strict=True)]
-        transfer.move([result for result in results if result.device != device], device, copier=channel.copier)
+        results = [
+            listing.cast_values(each.name, result, each.dtype) for result, each in zip(results, outputs, strict=True)
+        ]
+        copying.move([result for result in results if result.device != device], device, copier=channel.copier)
         return collections.deque(zip((weight.name for weight in outputs), results, strict=True))
 
     def _join(self, inputs: list[Weight], values: list[Any], channel: Channel, device: torch.device | None) -> None:
-        """Makes the values of split weights whole, by a second gather across the ranks that have their parts."""
+        """Make the values of split weights whole, by a second gather across the ranks that have their parts."""
         split = {index: weight for index, weight in enumerate(inputs) if weight.split}
         pieces = {index: splits.pieces_of(each, values[index], self._widened(each)) for index, each in split.items()}
         bucket = Bucket(list(itertools.chain(*pieces.values())), channel, device)

@@ -8,7 +8,7 @@ import sys
 from deepspeed_clean import cli
 from deepspeed_clean.cli import check, check_side
 from deepspeed_clean.reports import CheckReport
-from deepspeed_clean.teardown import steps, verify
+from deepspeed_clean.teardown import steps
 
 from rig import installs
 from rig.measure import MIB
@@ -38,8 +38,8 @@ def test_stock_leaks_and_patched_does_not(tmp_path):
 
 def test_a_leak_on_the_patched_side_fails_it(ranks):
     steps.empty_engines = lambda target: None
-    verify.result = lambda *args: None  # It would notice first.
-    check_side.CONFIGURATIONS = {"ZeRO-2": {"stage": 2}}
+    steps.verify = lambda *args: None  # It would notice first.
+    check_side.CONFIGURATIONS, check_side._CYCLES = {"ZeRO-2": {"stage": 2}}, 1
     check._run_side = lambda side: check_side.run(patched=side == "patched")
 
     assert cli.main(["check"]) == 1

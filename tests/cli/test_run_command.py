@@ -94,10 +94,20 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path):
 @pytest.mark.parametrize(
     "first", ["from deepspeed_clean import release", "import deepspeed_clean.callbacks.transformers"]
 )
+@pytest.mark.sample(1)
 def test_a_script_may_use_the_package_too(tmp_path, first):
     source = f"{first}; import deepspeed; print(deepspeed.DeepSpeedEngine.destroy.__code__)"
     (tmp_path / "script.py").write_text(source)
     assert "deepspeed_clean" in run(tmp_path, "script.py").stdout
+
+
+def test_a_fix_can_be_skipped(tmp_path):
+    source = (
+        "import deepspeed; print(deepspeed.DeepSpeedEngine.destroy.__code__, deepspeed.zero.Init.__init__.__code__)"
+    )
+    (tmp_path / "script.py").write_text(source)
+    output = run(tmp_path, "--skip", "full_destroy", "--skip=swap_folder", "script.py").stdout
+    assert output.count("deepspeed_clean/") == 1 and "deepspeed/runtime/engine.py" in output
 
 
 RUN = ["deepspeed_clean", "run", "train.py"]
@@ -116,6 +126,7 @@ ACCELERATE = ["accelerate", "launch", "--use_deepspeed", "--num_processes=1", "-
         pytest.param(["deepspeed-clean", "run", *TORCHRUN, "train.py"], 1, [], 0, True, id="launcher last"),
     ],
 )
+@pytest.mark.sample(1)
 def test_an_unchanged_script_is_patched_under_a_launcher(tmp_path, command, ranks, inserted, status, freed):
     if ranks > 1 and HAS_GPU:
         pytest.skip("NCCL wants a GPU for each rank")
@@ -149,6 +160,7 @@ for step in range(40):
 
 
 @pytest.mark.parametrize("flag", ["--watch", "--remedy"])
+@pytest.mark.sample(1)
 def test_an_unchanged_script_is_watched(tmp_path, flag):
     (tmp_path / "leak.py").write_text(LEAK)
     rendezvous = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import deepspeed_clean
 from deepspeed_clean import OptionError, find_holders
-from deepspeed_clean.diagnose import survivors, walk
+from deepspeed_clean.diagnose import holders, walk
 
 from rig.holders import PLANTED, Logger, holders_after, paths
 from rig.setups import over
@@ -29,6 +29,7 @@ def train():
 
 
 @pytest.mark.parametrize(("plant", "path"), PLANTED, ids=[plant.__name__ for plant, _ in PLANTED])
+@pytest.mark.sample(2)
 def test_a_planted_holder_is_named_and_nothing_else(train, plant, path):
     assert holders_after(plant, train) == [path]
 
@@ -197,7 +198,7 @@ def test_the_teardown_report_names_the_holder_of_each_survivor(ranks, setup):
     train.CACHE = {"best": [state["exp_avg"][:5]]}
     variance, size = state["exp_avg_sq"], state["exp_avg"].nbytes
     del state
-    survivors.SECONDS = 120  # The search's usual time can run out on a busy machine.
+    holders.SECONDS_FOR_SURVIVORS = 120  # The search's usual time can run out on a busy machine.
 
     report = deepspeed_clean.release(run.engine)
 

@@ -23,6 +23,7 @@ SIZES = {"width": 1000, "depth": 8}
     Setup(1, extra={"data_types": {"grad_accum_dtype": "fp32"}}),
 )
 @one_and_two_ranks
+@pytest.mark.sample(1)
 def test_the_roles_add_up(ranks, setup):
     warm_up(setup)
     deepspeed_clean.release(setup.trained(width=SIZES["width"], depth=1).engine)

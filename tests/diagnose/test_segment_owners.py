@@ -2,8 +2,8 @@
 
 from deepspeed_clean import SegmentsReport
 from deepspeed_clean.diagnose.by_segment import describe_segments
-from deepspeed_clean.memory.inventory import Entry
-from deepspeed_clean.memory.summaries import Summary
+from deepspeed_clean.engine.inventory import Entry
+from deepspeed_clean.memory.allocator import Summary
 
 from rig.measure import MIB
 

@@ -36,6 +36,7 @@ def train(*arguments, forwards=1, before_training=lambda: None):
         (False, None, 1, 2),
     ],
 )
+@pytest.mark.sample(1)
 def test_few_weights_are_whole_at_once_and_the_bits_are_the_same(ranks, frozen, reentrant, branches, forwards):
     stock_losses, stock_model, stock_share = train(frozen, reentrant, branches, forwards=forwards)
     expected = weights(stock_model)

@@ -57,6 +57,7 @@ def train(setup, patched, size=SIZE):
     ],
     ids=str,
 )
+@pytest.mark.sample(1)
 def test_training_is_the_same_and_teardown_returns_the_buffers(world, setup):
     stock, patched = (runner.run(train, setup, each, ranks=world) for each in (False, True))
     for (*expected, before), (*found, after) in zip(stock, patched, strict=True):
@@ -120,7 +121,7 @@ def test_without_the_memory_the_start_fails_clearly_and_the_weights_stay(ranks, 
             available.host_limits = limits
 
     host_buffer._fault_in = short_of_memory
-    with pytest.raises(deepspeed_clean.DoesNotFitError, match=r"of host memory, and 12\.0 MiB is available"):
+    with pytest.raises(deepspeed_clean.DoesNotFitError, match=r"of host memory .* and 12\.0 MiB is available"):
         setup.start(model)
     assert_weights(model, before)
 

@@ -19,6 +19,7 @@ from rig.training import assert_weights, weights
 
 @zero2_and_zero3
 @pytest.mark.parametrize("reuse", [True, False], ids=["one accelerator", "a new one"])
+@pytest.mark.sample(1)
 def test_repeated_prepare_leaves_only_the_weights(ranks, stage, reuse):
     shared = hf.accelerator(stage) if reuse else None
 

@@ -49,6 +49,7 @@ def test_distilgpt2(ranks, tmp_path):
 
 
 @one_and_two_ranks
+@pytest.mark.sample(1)
 def test_bart(ranks, tmp_path):
     sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 128}
     sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}

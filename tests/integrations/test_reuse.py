@@ -34,6 +34,7 @@ def test_the_model_can_be_deleted_before_each_run(ranks, trained_before):
 @zero2_and_zero3
 @pytest.mark.parametrize("how", ["release", "patch"])
 @pytest.mark.filterwarnings("ignore::deepspeed_clean.DeepSpeedCleanWarning")
+@pytest.mark.sample(1)
 def test_shared_arguments_train_like_new_ones(ranks, stage, how, tmp_path):
     """The folds differ in length, so each needs its own value for what was "auto"."""
 
@@ -66,6 +67,7 @@ def test_two_trainers_can_be_built_on_one_set_of_arguments_before_either_trains(
 
 
 @pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.sample(1)
 def test_a_fold_that_loads_unsharded_gets_a_warning_and_the_remedies_get_none(ranks, patched, tmp_path):
     def fold(args, **model):
         trainer = transformers.Trainer(args=args, train_dataset=hf.rows(), **model)
@@ -134,6 +136,7 @@ def test_a_search_for_the_batch_size_frees_each_failed_engine(ranks):
 
 @zero2_and_zero3
 @pytest.mark.parametrize("given", ["model", "engine", "nothing"])
+@pytest.mark.sample(1)
 def test_whatever_is_released_the_trainer_and_the_process_follow(ranks, stage, given, tmp_path):
     trainer = hf.trained(stage)
     trained = weights(trainer.model)

@@ -17,6 +17,7 @@ pytest.importorskip("optuna")
 
 
 @zero2_and_zero3
+@pytest.mark.sample(1)
 def test_each_trial_is_freed_before_the_next_loads(ranks, stage):
     trainer, _, (first, second) = search(stage, 2)
     assert second - first > 10

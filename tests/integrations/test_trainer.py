@@ -21,6 +21,7 @@ from rig.training import assert_weights, masters, weights
 
 
 @zero2_and_zero3
+@pytest.mark.sample(1)
 def test_a_trainer_per_run_leaves_only_its_weights(ranks, stage):
     def run(release=True):
         trainer = hf.trained(stage, **hf.CHECKPOINTING)
@@ -34,6 +35,7 @@ def test_a_trainer_per_run_leaves_only_its_weights(ranks, stage):
 
 
 @zero2_and_zero3
+@pytest.mark.sample(1)
 def test_with_only_the_patch_a_dropped_trainer_frees_its_engine(ranks, stage):
     assert_leaks_until_patched(lambda: hf.trained(stage, **hf.CHECKPOINTING))
 
@@ -95,6 +97,7 @@ def test_a_released_trainer_evaluates_without_deepspeed(ranks, stage):
 
 @zero2_and_zero3
 @pytest.mark.parametrize("how", ["release", "patch"])
+@pytest.mark.sample(1)
 def test_training_again_is_like_a_new_trainer_on_the_same_weights(ranks, stage, how):
     fresh = hf.trained(stage)
     deepspeed_clean.release(fresh)

@@ -23,6 +23,7 @@ preferences = pytest.importorskip("rig.preferences")
 
 
 @zero2_and_zero3
+@pytest.mark.sample(1)
 def test_dpo_leaves_only_its_two_models(ranks, stage):
     def run(release=True):
         trainer = preferences.dpo(stage)

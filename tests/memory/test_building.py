@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from deepspeed_clean.memory import building, native
+from deepspeed_clean.memory import native
 
 from rig import ranks as runner
 
@@ -35,7 +35,7 @@ def folder(tmp_path):
 
 def build(folder):
     os.environ.update(TORCH_EXTENSIONS_DIR=str(folder / "cache"), CXX=str(folder / "g++"))
-    return building.build("tiny", folder / "sources").__doc__
+    return native.build("tiny", folder / "sources").__doc__
 
 
 def runs(folder):

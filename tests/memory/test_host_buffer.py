@@ -73,7 +73,7 @@ def test_memory_that_another_process_takes_meanwhile_is_refused_and_what_was_tak
     host_buffer._BETWEEN_CHECKS, rooms = 32 * MIB, iter([SIZE, MIB])
     available.host_limits = lambda: {"host memory": next(rooms)}
     start = measure.rss()
-    with pytest.raises(DoesNotFitError, match=r"33\.0 MiB is available") as held:
+    with pytest.raises(DoesNotFitError, match=r"needs 33\.0 MiB .* 1\.0 MiB is available") as held:
         host_buffer.allocate(SIZE)
     assert held.tb and measure.rss() - start < 8 * MIB
 

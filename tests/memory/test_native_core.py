@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from deepspeed_clean.memory import native, summaries
+from deepspeed_clean.memory import allocator, native
 
 MIB = 2**20
 PAGES = 2 * MIB, 20 * MIB
@@ -67,7 +67,7 @@ def both(tmp_path_factory):
     def run(*cases):
         text = "\n".join(itertools.starmap(encode, cases))
         lines = subprocess.run([driver], input=text, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
-        results = [summaries.summarize(snapshot, 0, addresses, *PAGES) for snapshot, addresses in cases]
+        results = [allocator.summarize(snapshot, 0, addresses, *PAGES) for snapshot, addresses in cases]
         assert [list(map(int, line.split())) for line in lines] == list(map(flatten, results))
         return results
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from deepspeed_clean.memory import packing
+from deepspeed_clean.teardown import packing
 
 from rig.measure import MIB
 from rig.training import device

@@ -9,7 +9,7 @@ import pytest
 
 import deepspeed_clean
 from deepspeed_clean import EnginesReport, HoldersReport, MemoryReport, SegmentsReport, TeardownReport, WatchReport
-from deepspeed_clean.reports import CheckReport, SleepReport
+from deepspeed_clean.reports import CheckReport, SleepReport, saved
 
 from rig import measure
 from rig.setups import over
@@ -43,9 +43,9 @@ def test_a_notebook_shows_what_print_shows(kind):
 
 
 def test_a_report_of_an_unknown_format_is_refused():
-    saved = json.loads((SAVED / "teardown-1.json").read_text())
+    fields = json.loads((SAVED / "teardown-1.json").read_text())
     with pytest.raises(pydantic.ValidationError, match="format_version"):
-        TeardownReport.model_validate(saved | {"format_version": 99})
+        TeardownReport.model_validate(fields | {"format_version": 99})
 
 
 def test_the_teardown_table():
@@ -55,7 +55,7 @@ def test_the_teardown_table():
         "allocated  3.5 GiB  518.0 MiB",
         "reserved   5.0 GiB  522.0 MiB",
         "rss        2.0 GiB    2.0 GiB",
-        "still referenced: a gradient, 2.0 MiB (device), held by train.LAST; its segment strands 18.0 MiB",
+        "still referenced: a gradient, 2.0 MiB (gradients, device), held by train.LAST; its segment strands 18.0 MiB",
         "failed: stop the engine",
         "note: A note.",
     ]
@@ -75,3 +75,23 @@ def test_a_real_report_agrees_with_the_allocators(ranks, setup):
     assert TeardownReport.model_validate_json(report.model_dump_json()) == report
     with pytest.raises(pydantic.ValidationError, match="frozen"):
         report.seconds = 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_report_says_its_kind_and_one_that_does_not_still_opens(tmp_path, kind):
+    older = SAVED / f"{kind}-1.json"
+    assert "kind" not in json.loads(older.read_text())
+    report = saved.read(older)
+    (newer := tmp_path / "report.json").write_text(report.model_dump_json())
+
+    assert json.loads(newer.read_text())["kind"] == kind
+    assert type(report) is KINDS[kind] and saved.read(newer) == report
+
+
+def test_the_kind_decides_whatever_other_fields_there_are(tmp_path):
+    fields, path = json.loads((SAVED / "holders-1.json").read_text()), tmp_path / "report.json"
+    path.write_text(json.dumps(fields | {"kind": "holders", "freed_bytes": 1}))
+    assert type(saved.read(path)) is HoldersReport
+    path.write_text(json.dumps(fields | {"kind": "recovery"}))
+    with pytest.raises(deepspeed_clean.OptionError, match="unknown kind"):
+        saved.read(path)

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import deepspeed_clean
-from deepspeed_clean.moving import folders
+from deepspeed_clean.weights import folders
 
 SIZES = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
 

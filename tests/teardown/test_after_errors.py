@@ -63,6 +63,7 @@ def fail_before_backward(run, error):
     ],
 )
 @over(Setup(0), Setup(2), Setup(3), Setup(3, offload="both"))
+@pytest.mark.sample(1)
 def test_teardown_in_the_except_block(ranks, setup, fail, error):
     start = warm_up(setup)
     run = setup.trained(**LARGE)
@@ -96,6 +97,7 @@ def test_the_traceback_that_a_notebook_keeps(ranks, setup):
 
 
 @over(*STAGES, Setup(2, offload="optimizer"))
+@pytest.mark.sample(2)
 def test_half_an_accumulation(ranks, setup):
     setup = Setup(setup.stage, offload=setup.offload, extra={"gradient_accumulation_steps": 4})
     start = warm_up(setup)
@@ -161,6 +163,7 @@ def test_graphs_that_are_not_the_engines_are_left_alone(ranks):
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.sample(1)
 def test_the_module_stack_is_balanced_after_a_failed_forward(ranks, error):
     deepspeed_clean.patch()
     run = Setup(3).trained()

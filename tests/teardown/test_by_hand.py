@@ -20,6 +20,7 @@ def assert_plain_and_trainable(model, before, trained):
 
 @pytest.mark.parametrize(("ranks", "patched"), [(1, False), (2, True)])
 @over(*STAGES, Setup(3, offload="both", optimizer="client"))
+@pytest.mark.sample(4)
 def test_teardown_after_each_clean_up(ranks, patched, setup):
     if patched:
         deepspeed_clean.patch()
@@ -55,7 +56,7 @@ def test_an_engine_that_was_parted_from_its_model(ranks, setup):
     run.engine._modules.clear()
     vars(run.engine).pop("module")
 
-    with pytest.raises(OptionError, match="Release the model"):
+    with pytest.raises(OptionError, match="Pass the model"):
         deepspeed_clean.release(run.engine)
     deepspeed_clean.release(model)
 

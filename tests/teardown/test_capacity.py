@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 import deepspeed_clean
 from deepspeed_clean import DeepSpeedCleanWarning, DoesNotFitError
-from deepspeed_clean.teardown import capacity
-from deepspeed_clean.weights import gather
+from deepspeed_clean.memory import capacity
+from deepspeed_clean.shards import gather
 
 from rig import measure
 from rig.measure import MIB
@@ -26,10 +26,9 @@ def pretend_available(nbytes):
 
 def demand(machine="a", needed=60, freed=0, sharers=1, limit="host memory"):
     return capacity.Demand(
-        needed={"host": needed, "device": 0},
-        freed={"host": freed, "device": 0},
-        room={"host": 10**6, "device": 0},
-        device="cpu",
+        needed={"host memory": needed},
+        freed={"host memory": freed},
+        room={"host memory": 10**6},
         machine=machine,
         hostname="the same in every container",
         limits={limit: (100, sharers)} if needed else {},

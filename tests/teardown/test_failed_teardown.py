@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 import deepspeed_clean
 from deepspeed_clean import DeepSpeedCleanError, TeardownError
+from deepspeed_clean.shards import gather
+from deepspeed_clean.shards import masters as master_weights
 from deepspeed_clean.teardown import secure, steps
-from deepspeed_clean.weights import gather
-from deepspeed_clean.weights import masters as master_weights
 
 from rig import state
 from rig.leaks import LARGE, left_beyond, warm_up
@@ -50,6 +50,7 @@ def failing_in(code, call, error, calls):
     ],
     ids=str,
 )
+@pytest.mark.sample(1)
 def test_a_failure_in_each_function_in_turn(ranks, setup, master, error):
     deepspeed_clean.patch()
     process, calls = state.of_process(), collections.Counter()
@@ -113,6 +114,7 @@ def test_a_failed_step_does_not_skip_the_others(ranks):
 @two_ranks
 @pytest.mark.parametrize("mode", ["cpu", "rank0"])
 @over(Setup(2), Setup(3))
+@pytest.mark.sample(1)
 def test_a_failure_on_one_of_two_ranks(ranks, setup, mode):
     everywhere = [(secure, "_mark_transposed"), (master_weights, "take_edits"), (gather, "_bytes_of")]
     locally = [(steps, name) for name in ("remove_hooks", "clean_modules", "empty_engines", "restore_process")]

@@ -40,7 +40,7 @@ FAULTS = {
     "stall": lambda: time.sleep(TIMEOUT + 0.5),
 }
 # Most of a teardown is local work on each parameter, so the parts that involve other ranks are drawn by themselves.
-PLACES = [PACKAGE, f"{PACKAGE}/ranks/", f"{PACKAGE}/weights/gather", f"{PACKAGE}/teardown/recover"]
+PLACES = [PACKAGE, f"{PACKAGE}/distributed/", f"{PACKAGE}/shards/gather", f"{PACKAGE}/teardown/recover"]
 
 
 class Story:
@@ -178,6 +178,7 @@ class Story:
 
 
 @pytest.mark.parametrize(("ranks", "seed"), [(1 + seed % 3, seed) for seed in SEEDS])
+@pytest.mark.sample(1)
 def test_fault_sequences(ranks, seed):
     if seed % 4:
         deepspeed_clean.patch()

@@ -98,7 +98,7 @@ def test_a_parameter_resized_in_a_block_is_refused(ranks):
 
 @one_and_two_ranks
 def test_an_edit_to_a_persistent_parameter_is_kept(ranks):
-    if ranks > 1 and partitions.waits_only_for_last_gather():
+    if ranks > 1 and partitions.WAITS_ONLY_FOR_LAST_GATHER:
         pytest.skip("this release's gathered copies cannot be trusted on gloo")
     run = Setup(3, offload="both").trained()
     expected = weights(run.model)

@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 import deepspeed_clean
 from deepspeed_clean import NoWeightsError
 from deepspeed_clean._compat import accelerator
-from deepspeed_clean.teardown import verify
-from deepspeed_clean.weights import gather, progress
+from deepspeed_clean.shards import gather
+from deepspeed_clean.teardown import steps
 
 from rig import measure, state
 from rig.ranks import HAS_GPU
@@ -78,7 +78,7 @@ def test_the_device_is_told_from_the_host_without_a_gpu(ranks, stage, mode, on_d
     run = Setup(stage).trained()
     size, other = measure.size_of(weights(run.model).values()), torch.device("cpu", 7)
     accelerator.device = lambda: other
-    verify.result = lambda *args: None  # It would ask the tensors.
+    steps.verify = lambda *args: None  # It would ask the tensors.
 
     with Allocations() as allocations:
         deepspeed_clean.release(run.engine, weights=mode)
@@ -256,10 +256,10 @@ def test_a_progress_bar_shows_on_rank_0_only_when_it_is_slow(ranks):
             deepspeed_clean.release(run.engine)
         return captured.getvalue()
 
-    progress.SECONDS_BEFORE_SHOWING = 3600
+    gather.SECONDS_BEFORE_SHOWING = 3600
     run = Setup(3).trained()
     assert output() == ""
 
-    progress.SECONDS_BEFORE_SHOWING = 0
+    gather.SECONDS_BEFORE_SHOWING = 0
     run = Setup(3).trained()
     assert ("Gathering weights: 100%" in output()) == (dist.get_rank() == 0)

@@ -9,13 +9,12 @@ import torch
 from deepspeed.ops.op_builder import AsyncIOBuilder
 
 import deepspeed_clean
-from deepspeed_clean.weights import location
 
 from rig import state
 from rig.leaks import left_beyond, warm_up
 from rig.setups import one_and_two_ranks
 from rig.training import Setup, assert_weights, masters, weights
-from tests.weights.test_live_engine import gathered
+from tests.shards.test_live_engine import gathered
 
 ON_DISK = {"width": 1101, "depth": 2}  # Shards of under 1 MiB are not swapped.
 
@@ -44,6 +43,7 @@ def files(folder):
 
 @one_and_two_ranks
 @pytest.mark.parametrize("master", [False, True])
+@pytest.mark.sample(1)
 def test_weights_come_off_the_disk_and_only_this_engines_files_go(ranks, tmp_path, master):
     folder = tmp_path / str(deepspeed.comm.get_rank())
     setup = on_nvme(folder)
@@ -69,6 +69,7 @@ def test_weights_come_off_the_disk_and_only_this_engines_files_go(ranks, tmp_pat
 
 
 @pytest.mark.parametrize("successor", [None, "nvme", "memory"])
+@pytest.mark.sample(1)
 def test_shards_stay_on_disk_until_they_are_needed(ranks, tmp_path, successor):
     deepspeed_clean.patch()
     run = on_nvme(tmp_path).trained(**ON_DISK)
@@ -122,7 +123,7 @@ def test_a_dropped_engine_gives_its_locked_buffers_back(ranks, tmp_path):
 @one_and_two_ranks
 def test_a_running_engines_weights_can_be_gathered_from_the_disk(ranks, tmp_path):
     run = on_nvme(tmp_path / str(deepspeed.comm.get_rank())).trained(**ON_DISK)
-    assert location.of(run.model.layers[0].weight) is location.Location.NVME
+    assert run.model.layers[0].weight.ds_tensor.final_location == "nvme"
     for master in (False, True):
         found = gathered(run, master)
         torch.testing.assert_close(

@@ -22,6 +22,7 @@ from rig.training import Setup, assert_weights, batch, masters, step, weights
 
 @one_and_two_ranks
 @over(*PIPELINES)
+@pytest.mark.sample(2)
 def test_pipeline(ranks, setup):
     note = "pipeline parallelism" if ranks > 1 else None
     model, trained = assert_released(lambda: train_pipeline(setup), note=note)
@@ -32,7 +33,7 @@ def test_pipeline(ranks, setup):
     assert loss.isfinite()
     assert measure.resources()["groups"] > resources["groups"]
     if ranks > 1:
-        with pytest.raises(deepspeed_clean.OptionError, match="would lose what pipeline"):
+        with pytest.raises(deepspeed_clean.OptionError, match="pipeline parallelism keeps a part"):
             engine.destroy(full=True, weights="rank0")
     engine.destroy(full=True, master=True)
 

@@ -1,6 +1,7 @@
 """After teardown the model is what it was before DeepSpeed, with the trained weights."""
 
 import copy
+import gc
 import io
 
 import deepspeed
@@ -10,8 +11,10 @@ from torch import nn
 
 import deepspeed_clean
 
-from rig import state
+from rig import measure, state
 from rig.features import need_module
+from rig.leaks import LARGE, warm_up
+from rig.measure import MIB
 from rig.setups import EVERY, STAGES, one_and_two_ranks, over
 from rig.training import Net, Setup, assert_weights, batch, device, weights
 
@@ -32,21 +35,25 @@ def assert_usable(model, trained):
 
 @one_and_two_ranks
 @over(*EVERY)
-def test_the_model_is_plain(ranks, setup):
+@pytest.mark.sample(16)
+def test_only_the_weights_remain_in_a_plain_model(ranks, setup):
     deepspeed_clean.patch()
-    process = state.of_process()
-    model = setup.model()
+    process, plain = state.of_process(), state.of_model(Net(depth=LARGE["depth"]))
+    start = warm_up(setup)
+    gc.disable()
+    model = setup.model(**LARGE)
     model.layers[0].register_forward_hook(keep_output)
     model.layers[1].weight.partition_label = "the user's"
     before = state.of_model(model)
     if setup.zero_init:  # Its parameters never were plain, so they are compared with those of a model that is.
-        before = {key: value for key, value in before.items() if key in state.of_model(Net()) or "label" in key[1]}
+        before = {key: value for key, value in before.items() if key in plain or "label" in key[1]}
     buffers = {name: buffer.cpu().clone() for name, buffer in model.named_buffers()}
     run = setup.trained(model)
     trained = weights(model)
 
     run.engine.destroy(full=True)
 
+    assert measure.live() - start - 2 * measure.size_of(trained.values()) <= 2 * MIB  # The model, and this copy.
     state.assert_same(before, state.of_model(model))
     state.assert_same(process, state.of_process())
     assert_weights(model, trained, on="cpu" if setup.stage == 3 else device())

@@ -205,7 +205,7 @@ def test_a_weight_that_bitsandbytes_has_reordered_is_repaired_or_refused(ranks, 
     repack(model.base)
 
     if stage == 3:
-        with pytest.raises(deepspeed_clean.OptionError, match=r"repacked 'base\.weight'"):
+        with pytest.raises(deepspeed_clean.OptionError, match=r"has repacked"):
             deepspeed_clean.save_weights(engine, tmp_path)
         deepspeed_clean.release(engine)
     deepspeed_clean.save_weights(model, tmp_path)

@@ -41,7 +41,7 @@ def test_bad_options_change_nothing(ranks, setup):
 
 def test_only_engines_and_whole_models_can_be_released(ranks):
     run = Setup(3).trained()
-    with pytest.raises(OptionError, match="Cannot release DeepSpeedZeroOptimizer_Stage3"):
+    with pytest.raises(OptionError, match="not DeepSpeedZeroOptimizer_Stage3"):
         deepspeed_clean.release(run.optimizer)
     with pytest.raises(OptionError, match="part of a running engine's model"):
         deepspeed_clean.release(run.model.layers[0])

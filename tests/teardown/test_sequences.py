@@ -120,6 +120,7 @@ class Lifecycle(RuleBasedStateMachine):
 
 
 @one_and_two_ranks
+@pytest.mark.sample(1)
 def test_sequences(ranks):
     deepspeed_clean.patch()
     warnings.filterwarnings("ignore", "This model already had")

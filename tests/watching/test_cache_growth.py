@@ -3,7 +3,7 @@
 import pytest
 
 from deepspeed_clean.watching.evidence.sampling import Device
-from deepspeed_clean.watching.judging.cache_growth import CacheGrowth
+from deepspeed_clean.watching.judging.growth import CacheGrowth
 
 from rig.measure import MIB
 

@@ -45,6 +45,7 @@ def test_weights_that_zero3_keeps_whole_in_backward(ranks):
 
 
 @over(Setup(0, "fp32"), Setup(2, "fp32"), Setup(3, "fp32"))
+@pytest.mark.sample(1)
 def test_activations_of_a_large_batch_and_optimizer_state_of_a_small_one(ranks, setup):
     run = setup.trained(**LARGE)
     (small,) = watched(run.engine, batch()).report().peaks

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.multiprocessing import reductions
 
 import deepspeed_clean
-from deepspeed_clean.watching.remedies import gathered
+from deepspeed_clean.watching import remedies
 
 from rig import measure
 from rig.measure import MIB
@@ -28,6 +28,7 @@ def done(report):
 
 
 @pytest.mark.parametrize("lasts_a_step", [False, True])
+@pytest.mark.sample(1)
 def test_cycles_are_collected_and_the_collector_stays_off(ranks, lasts_a_step):
     engine, latest = Setup(2).start().engine, []
     train(engine, 2)
@@ -98,7 +99,7 @@ def test_an_edit_on_any_rank_and_an_open_block_keep_a_parameter_gathered(ranks):
 
 @two_ranks
 def test_a_remedy_on_one_rank_alone_hangs_nobody(ranks):
-    gathered._SECONDS = 0.5
+    remedies._SECONDS = 0.5
     engine, reference = with_reference()
     layers, is_first = reference.model.layers, dist.get_rank() == 0
 

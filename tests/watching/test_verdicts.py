@@ -7,6 +7,7 @@ import mmap
 import os
 import random
 import tempfile
+from unittest import mock
 
 import psutil
 import pytest
@@ -14,6 +15,8 @@ import torch
 
 import deepspeed_clean
 from deepspeed_clean.diagnose import walk
+from deepspeed_clean.watching.evidence import holders
+from deepspeed_clean.watching.judging import investigation
 
 from rig.measure import MIB
 from rig.planted import Cycle, block, fixed, train, varying, watched
@@ -32,6 +35,7 @@ def malloc(nbytes):
 
 
 @over(Setup(0), Setup(2), Setup(3))
+@pytest.mark.sample(1)
 def test_a_list_of_activations_is_named(ranks, setup):
     run = setup.start(**WIDE)
     activations = []
@@ -189,6 +193,17 @@ def test_a_cache_with_an_entry_for_each_shape_gets_only_a_note(ranks):
     assert (report.verdict, warnings) == ("steady", []) and "each new shape" in report.notes[0]
 
 
+@pytest.mark.parametrize("has_added_up", [False, True])
+def test_usual_growth_among_new_shapes_pauses_training_only_once_it_has_added_up(ranks, has_added_up):
+    log = []
+    if has_added_up:
+        investigation._WORTH_A_SEARCH = MIB
+    with mock.patch.object(holders, "container_lengths", wraps=holders.container_lengths) as search:
+        engine = Setup(2).start().engine
+        report, _ = watched(engine, size=lambda n: 200 - n, after_step=lambda _: log.append(bytes(400 * 1024)))
+    assert search.called == has_added_up == ("local log" in str(report.holder))
+
+
 def test_a_mapped_file_fills_the_page_cache(ranks):
     with tempfile.TemporaryFile() as file:
         file.write(os.urandom(MIB) * 120)
@@ -229,6 +244,7 @@ ACCUMULATING = {"gradient_accumulation_steps": 2}
     Setup(3, extra=ACCUMULATING),
     Setup(3, offload="both", zero_init=True),
 )
+@pytest.mark.sample(2)
 def test_a_healthy_run_is_steady(ranks, setup, size):
     run = setup.start(checkpointed=setup.stage == 3)
     latest, scalars = {}, []
@@ -278,6 +294,7 @@ def fragmented_heap():
 
 
 @pytest.mark.parametrize("verdict", ["live-tensors", "host-heap"])
+@pytest.mark.sample(1)
 def test_a_leak_on_a_fragmented_heap(ranks, verdict):
     make = {"live-tensors": lambda: torch.ones(2**12), "host-heap": lambda: bytearray(MIB)}[verdict]
     engine, _documents, history = Setup(2).trained(depth=1).engine, fragmented_heap(), []

@@ -17,8 +17,7 @@ from torch import nn
 import deepspeed_clean
 from deepspeed_clean import DestroyedError, OptionError, RankError, WatchReport
 from deepspeed_clean.watching.evidence import storages
-from deepspeed_clean.watching.evidence.sampling import Sample
-from deepspeed_clean.watching.evidence.timeline import Timeline
+from deepspeed_clean.watching.evidence.sampling import Sample, Timeline
 from deepspeed_clean.watching.judging.trend import Trend
 
 from rig import hugging_face as hf
@@ -109,7 +108,7 @@ def test_bad_arguments(ranks):
         with pytest.raises(OptionError, match=words):
             deepspeed_clean.watch(thing, **options)
     deepspeed_clean.release(run.engine)
-    with pytest.raises(DestroyedError, match="nothing to watch"):
+    with pytest.raises(DestroyedError, match="has been destroyed"):
         deepspeed_clean.watch(run.engine)
 
 
@@ -190,6 +189,7 @@ def test_json_plot_and_monitor(ranks, tmp_path):
 
 
 @pytest.mark.parametrize(("stage", "leaks"), [(2, True), (3, False)])
+@pytest.mark.sample(1)
 def test_the_trainers_callback(ranks, stage, leaks):
     from deepspeed_clean.callbacks.transformers import WatchCallback
 

@@ -11,14 +11,17 @@ _PER_RANK = f"zero_pp_rank_{{}}_{_WHOLE}"
 
 
 def tag_in(folder: Path) -> Path | None:
-    """The folder with the files: this one, or the one that its `latest` names."""
+    """Return the folder with the files: this one, or the one that its `latest` names."""
     if (folder / "latest").is_file():
         folder /= (folder / "latest").read_text().strip()
     return folder if any(folder.glob("*model_states.pt")) else None
 
 
-def weights_in(folder: Path, load: Callable[[Path], Mapping[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Under ZeRO-3 the trained ones are the fp32 masters, joined from every rank's file."""
+def weights_in(folder: Path, load: Callable[[Path], Mapping[str, Any]]) -> Iterator[tuple[str, object]]:
+    """Yield a checkpoint's weights.
+
+    Under ZeRO-3 the trained ones are the fp32 masters, joined from every rank's file.
+    """
     if any(path for pattern in ("*mp_rank_01*", "layer_*", "*expp_rank*") for path in folder.glob(pattern)):
         raise ValueError("it was saved under tensor, expert or pipeline parallelism; use engine.load_checkpoint")
     if (folder / _WHOLE).exists():
@@ -33,7 +36,7 @@ def weights_in(folder: Path, load: Callable[[Path], Mapping[str, Any]]) -> Itera
         if name not in trained:  # One that was frozen after the engine had started is in both.
             yield name, _joined(name, [each["frozen_param_fragments"][name] for each in models], shape)
     yield from ((name, state) for name, state in first["module"].items() if name.endswith("_extra_state"))
-    precision = "bf16_" * any(folder.glob("bf16_*"))
+    precision = "bf16_" if any(folder.glob("bf16_*")) else ""
     paths = (folder / f"{precision}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in ranks)
     flats = [load(path)["optimizer_state_dict"]["fp32_flat_groups"] for path in paths]
     for shapes, *parts in zip(first["param_shapes"], *flats, strict=True):

@@ -1,7 +1,7 @@
 """The methods through which an engine passes in its life, and what it counts and logs."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from deepspeed.inference.engine import InferenceEngine
 from deepspeed.runtime.engine import DeepSpeedEngine
@@ -46,15 +46,15 @@ def training() -> list[Method]:
     return [method for method in _TRAINING if method.name in vars(method.owner)]
 
 
-def updates(engine: Any) -> int:
-    """How many times the engine has reached the end of an accumulation."""
+def updates(engine: DeepSpeedEngine) -> int:
+    """Return how many times the engine has reached the end of an accumulation."""
     return int(vars(engine).get("global_steps", 0))
 
 
-def has_monitor(engine: Any) -> bool:
+def has_monitor(engine: DeepSpeedEngine) -> bool:
     return bool(getattr(vars(engine).get("monitor"), "enabled", False))
 
 
-def write_scalars(engine: Any, scalars: Mapping[str, float]) -> None:
-    """Against the number of samples, as DeepSpeed's own are. The monitor writes on rank 0 only."""
+def write_scalars(engine: DeepSpeedEngine, scalars: Mapping[str, float]) -> None:
+    """Log values against the number of samples, as DeepSpeed does its own. The monitor writes on rank 0 only."""
     engine.monitor.write_events([(name, value, engine.global_samples) for name, value in scalars.items()])

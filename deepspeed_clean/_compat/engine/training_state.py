@@ -17,13 +17,14 @@ import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.runtime import lr_schedules
 from deepspeed.runtime.activation_checkpointing import checkpointing
+from deepspeed.runtime.engine import DeepSpeedEngine
 from torch import nn
 
 from ... import heap
 from .. import closures
 from ..model import quantized
-from ..zero3 import nvme, partitions
-from . import anatomy, features
+from ..zero3 import partitions
+from . import anatomy
 
 _OF_ENGINES = (
     *("optimizer", "basic_optimizer", "lr_scheduler", "torch_autocast_z0_gradscaler"),
@@ -34,9 +35,9 @@ _OF_ENGINES = (
 )
 OF_TENSORS = (
     *("ds_tensor", "ds_quant_scale", "grad_accum", "_hp_mapping", "_hp_grad", "stale", "ds_grad_is_ready"),
-    *("quant_state", "CB", "SCB"),
+    *quantized.SIDE_ATTRIBUTES,
 )
-DEEP = frozenset({"state", "quant_state"})  # Under these, objects of any library are state.
+DEEP = frozenset({"state", *quantized.SIDE_ATTRIBUTES})  # Under these, objects of any library are state.
 SCHEDULERS = (
     torch.optim.lr_scheduler.LRScheduler,
     torch.optim.lr_scheduler.ReduceLROnPlateau,
@@ -60,7 +61,7 @@ _HOOK_RECORDS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 _NEGLIGIBLE = 2**-30  # A power of beta that is lost when it is taken from 1 in fp32.
 
 
-def roots(engine: Any) -> list[tuple[Any, Collection[str] | None]]:
+def roots(engine: DeepSpeedEngine) -> list[tuple[object, Collection[str] | None]]:
     scheduler = vars(engine).get("lr_scheduler")  # It can be of any class.
     own = [(scheduler, None)] if hasattr(scheduler, "__dict__") else []
     return [*own, (engine, _OF_ENGINES), (checkpointing.get_cuda_rng_tracker(), ("states_",))]
@@ -74,24 +75,24 @@ def is_machinery(name: str) -> bool:
     return name.endswith("_hooks") or name.startswith("_deepspeed_clean")
 
 
-def is_scratch(holder: Any, name: str) -> bool:
-    """Whether the tensors under this attribute are written before they are read in each backward pass."""
+def is_scratch(holder: object, name: str) -> bool:
+    """Return whether the tensors under this attribute are written before they are read in each backward pass."""
     return name in _SCRATCH or (name == "buffer" and type(holder).__name__ in ("IPGBucket", "IPGBucketZ3"))
 
 
-def belongs_to_hooks(name: str, value: Any) -> bool:
+def belongs_to_hooks(name: str, value: object) -> bool:
     """Return whether a module's attribute is about its hooks, which stay as they are."""
     return name in _HOOK_RECORDS or type(value) is torch.utils.hooks.RemovableHandle
 
 
-def holds_state(thing: Any) -> bool:
+def holds_state(thing: object) -> bool:
     """Return whether the attributes of an object that an engine refers to decide its training."""
     kind = type(thing)
     is_deepspeeds = closures.is_deepspeeds(kind) and not _MACHINERY.search(kind.__module__)
     return issubclass(kind, _STATEFUL) or (is_deepspeeds and has_attributes(thing))
 
 
-def has_attributes(thing: Any) -> bool:
+def has_attributes(thing: object) -> bool:
     if issubclass(type(thing), _STATEFUL):
         return True
     if issubclass(type(thing), _NEVER_STATEFUL) or callable(thing):
@@ -99,7 +100,7 @@ def has_attributes(thing: Any) -> bool:
     return type(getattr(thing, "__dict__", None)) is dict
 
 
-def is_record(thing: Any) -> bool:
+def is_record(thing: object) -> bool:
     """Return whether an object that a module refers to holds only values, such as a configuration or statistics.
 
     Any other may lead to the whole program: to a Trainer, a data loader or another engine's optimizer.
@@ -124,59 +125,16 @@ def scheduler_classes() -> list[type]:
     return [*SCHEDULERS, *(kind for kind in named if hasattr(kind, "step") and not issubclass(kind, nn.Module))]
 
 
-def uses_nvme(engine: Any) -> bool:
-    is_swapping = anatomy.wrapper_of(engine).get("swap_optimizer")
-    return bool(
-        is_swapping or (anatomy.stage_of(engine) == 3 and any(map(nvme.is_on_disk, anatomy.parameters_of(engine))))
-    )
-
-
-def _outside_python(engine: Any, *, on_host: bool) -> str | None:
-    is_reflow = "reflow" in type(vars(engine).get("optimizer")).__module__
-    if on_host and (anatomy.wrapper_of(engine).get("zenflow") or features.workers_of(engine) or is_reflow):
-        return "ZenFlow, SuperOffload and Reflow keep state in workers of their own"
-    if vars(engine).get("_deepcompile_active") or vars(engine).get("_deepcompile_native_initialized"):
-        return "DeepCompile keeps state in C++"
-    return None
-
-
-def obstacle_to_moving(engine: Any, has_graphs: bool, on_host: bool) -> str | None:
-    """Why this engine's memory must keep its addresses. `has_graphs`: whether the process has captured any."""
-    config = vars(engine).get("_config")
-    groups = getattr(vars(engine).get("basic_optimizer"), "param_groups", ())
-    is_capturable = getattr(config, "graph_harvesting", False) or any(group.get("capturable") for group in groups)
-    if vars(engine).get("cuda_graph_created") or (has_graphs and is_capturable):
-        return "a captured CUDA graph has the addresses of its tensors"
-    if getattr(config, "aio_config", {}).get("use_gds") and uses_nvme(engine):
-        return "GPUDirect Storage has the addresses of its buffers"
-    return _outside_python(engine, on_host=on_host)
-
-
-def obstacle(engine: Any) -> str | None:
-    """Why this engine's state cannot be copied or written now."""
-    wrapper = anatomy.wrapper_of(engine)
-    if uses_nvme(engine):
-        return "it keeps state on NVMe"
-    if reason := _outside_python(engine, on_host=True):
-        return reason
-    if wrapper.get("offloaded_states"):
-        return "its state is offloaded; call reload_states() first"
-    if features.is_generating(engine):
-        return "it has rearranged its weights to generate; call engine.train() first"
-    if vars(engine).get("inside_no_sync_ctxt") or vars(engine).get("_inside_coalesce_grad_reduction"):
-        return "its gradients are being held back; leave the no_sync() or coalesce_grad_reduction() block first"
-    return None
-
-
-def has_unreduced_gradients(engine: Any) -> bool:
-    """As after a backward pass that raised."""
+def has_unreduced_gradients(engine: DeepSpeedEngine) -> bool:
+    """Return whether a ZeRO-3 parameter still has its gradient, as after a backward pass that raised."""
     return any(partitions.is_partitioned(p) and p.grad is not None for p in anatomy.trained_parameters(engine))
 
 
-def rewind_native_optimizers(engine: Any) -> None:
-    """Adam's CPU kernels keep the powers of their betas in C++, and multiply them at each step.
+def rewind_native_optimizers(engine: DeepSpeedEngine) -> None:
+    """Set the native optimizers back to the restored step.
 
-    After a jump in the step they call `pow`, which rounds differently. So take them through the steps again.
+    Adam's CPU kernels keep the powers of their betas in C++, and multiply them at each step. After a jump in the step
+    they call `pow`, which rounds differently. So take them through the steps again.
     """
     for optimizer, update in _native_adams(engine):
         groups = optimizer.param_groups
@@ -188,8 +146,8 @@ def rewind_native_optimizers(engine: Any) -> None:
             update(step, betas)
 
 
-def _native_adams(engine: Any) -> Iterator[tuple[Any, Callable[[int, Any], object]]]:
-    """Each with a function that updates one element of no importance."""
+def _native_adams(engine: DeepSpeedEngine) -> Iterator[tuple[Any, Callable[[int, tuple[float, float]], object]]]:
+    """Yield each native Adam, with a function that updates one element of no importance."""
     tensors = list(torch.zeros(4, 1, dtype=torch.float32, device="cpu"))
     for part in anatomy.parts_of(engine).values():
         if isinstance(part, DeepSpeedCPUAdam):
@@ -198,10 +156,14 @@ def _native_adams(engine: Any) -> Iterator[tuple[Any, Callable[[int, Any], objec
             yield part, functools.partial(_update_fused_adam, part, tensors)
 
 
-def _update_cpu_adam(optimizer: Any, tensors: list[torch.Tensor], step: int, betas: Any) -> None:
+def _update_cpu_adam(
+    optimizer: DeepSpeedCPUAdam, tensors: list[torch.Tensor], step: int, betas: tuple[float, float]
+) -> None:
     optimizer.ds_opt_adam.adam_update(optimizer.opt_id, step, 0.0, *betas, 1.0, 0.0, False, *tensors)
 
 
-def _update_fused_adam(optimizer: Any, tensors: list[torch.Tensor], step: int, betas: Any) -> None:
+def _update_fused_adam(
+    optimizer: FusedAdam, tensors: list[torch.Tensor], step: int, betas: tuple[float, float]
+) -> None:
     flag, mode = optimizer._dummy_overflow_buf, optimizer.adam_w_mode
     optimizer.multi_tensor_adam(1, flag, [[each] for each in tensors], 0.0, *betas, 1.0, step, mode, 0, 0.0)

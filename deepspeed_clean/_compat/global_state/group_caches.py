@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 from deepspeed.moe.sharded_moe import MOELayer
+from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.pipe import p2p
 from deepspeed.runtime.pipe.module import PipelineModule
 from deepspeed.runtime.zero.partition_parameters import Init
@@ -29,18 +30,18 @@ _EXPERT_NOTES = (
 )
 
 
-def groups_in(holder: Any) -> list[dist.ProcessGroup]:
-    """Among an object's attributes, or a dictionary's values."""
+def groups_in(holder: object) -> list[dist.ProcessGroup]:
+    """Return the process groups among an object's attributes, or a dictionary's values."""
     values = holder.values() if type(holder) is dict else getattr(holder, "__dict__", {}).values()
     return [value for value in values if type(value) is dist.ProcessGroup]
 
 
-def pipeline_holders(module: Any) -> list[dict[str, Any]]:
+def pipeline_holders(module: nn.Module) -> list[dict[str, object]]:
     return [vars(module), vars(module._grid), *vars(module).get("tied_comms", {}).values()]
 
 
-def made_for(modules: list[nn.Module], mpus: Iterable[Any]) -> Iterator[tuple[str, Iterable[Any]]]:
-    """By kind, the groups that DeepSpeed has made for these modules. Those of a user's own `mpu` are left out."""
+def made_for(modules: list[nn.Module], mpus: Iterable[object]) -> Iterator[tuple[str, Iterable[Any]]]:
+    """Yield, by kind, the groups that DeepSpeed has made for these modules. Those of a user's `mpu` are left out."""
     for module in modules:
         if isinstance(module, PipelineModule):
             yield "pipeline", [group for holder in pipeline_holders(module) for group in groups_in(holder)]
@@ -76,7 +77,7 @@ def cached() -> set[dist.ProcessGroup]:
     return {group for holder in holders for group in groups_in(holder)}
 
 
-def of_engines(engines: Iterable[Any]) -> set[dist.ProcessGroup]:
+def of_engines(engines: Iterable[DeepSpeedEngine]) -> set[dist.ProcessGroup]:
     found: set[dist.ProcessGroup] = set()
     for engine in engines:
         state = vars(engine)
@@ -86,16 +87,16 @@ def of_engines(engines: Iterable[Any]) -> set[dist.ProcessGroup]:
 
 
 def of_models() -> set[dist.ProcessGroup]:
-    """Those that DeepSpeed's layers and ZeRO-3's shards need. Searches the heap."""
+    """Return the groups that DeepSpeed's layers and ZeRO-3's shards need. Searches the heap."""
     layers = [kind for kind in heap.with_subclasses([nn.Module]) if closures.is_deepspeeds(kind)]
     holders = heap.instances(Init, *(kind for kind in layers if not issubclass(kind, ENGINE_CLASSES)))
     return {group for holder in holders for group in groups_in(holder)}
 
 
-def forget(is_gone: Callable[[Any], bool]) -> None:
+def forget(is_gone: Callable[[object], bool]) -> None:
     """Take groups out of DeepSpeed's globals, so that the next engine makes new ones."""
 
-    def has_lost(holder: Any) -> bool:
+    def has_lost(holder: object) -> bool:
         return any(map(is_gone, groups_in(holder)))
 
     if has_lost({name: getattr(groups, name, None) for name in _TENSOR_PARALLEL}):
@@ -116,7 +117,7 @@ def forget(is_gone: Callable[[Any], bool]) -> None:
 
 
 def forget_destroyed() -> None:
-    """`torch.distributed.destroy_process_group` does not tell DeepSpeed."""
+    """Forget the groups that no longer exist. `torch.distributed.destroy_process_group` does not tell DeepSpeed."""
     forget(lambda group: not distributed.is_alive(group))
 
 
@@ -132,7 +133,10 @@ def forget_tensor_parallelism() -> None:
 
 
 def release_expert_group(layer: MOELayer) -> None:
-    """The layer needs no group of one rank, and the default group serves as well as another of all ranks."""
+    """Take a MoE layer's own group from it, where that is possible.
+
+    The layer needs no group of one rank, and the default group serves as well as another of all ranks.
+    """
     if layer.ep_size == 1:
         set_expert_group(layer, None)
     elif distributed.is_alive(layer.ep_group) and layer.ep_size == dist.get_world_size():

@@ -6,6 +6,7 @@ from typing import Any
 import deepspeed.comm
 import torch.distributed as dist
 from deepspeed.moe import sharded_moe
+from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.pipe import p2p
 from deepspeed.runtime.pipe.module import PipelineModule
 from deepspeed.utils import groups
@@ -15,8 +16,8 @@ from .. import closures
 from . import group_caches, process
 
 
-def splits(modules: Iterable[nn.Module], engine: Any = None) -> list[str]:
-    """The kinds of parallelism that leave this rank with only a part of the model."""
+def splits(modules: Iterable[nn.Module], engine: DeepSpeedEngine | None = None) -> list[str]:
+    """Return the kinds of parallelism that leave this rank with only a part of the model."""
     modules = list(modules)
     theirs = {kind for kind in set(map(type, modules)) if any(map(closures.is_deepspeeds, kind.__mro__))}
     found = {split for module in modules if type(module) in theirs and (split := _split_of(module))}
@@ -63,13 +64,16 @@ def reconnect(module: nn.Module) -> None:
         module.tied_comms = module._index_tied_modules()
 
 
-def layout_of(engine: Any) -> dict[str, Any]:
-    """The objects through which an engine set the parallel layout of the whole process."""
+def layout_of(engine: DeepSpeedEngine) -> dict[str, Any]:
+    """Return the objects through which an engine set the parallel layout of the whole process."""
     return {name: vars(engine).get(name) for name in ("mpu", "mesh_device")}
 
 
-def forget_layout(layout: dict[str, Any], others: Sequence[Any]) -> None:
-    """DeepSpeed would apply an engine's layout to every later engine."""
+def forget_layout(layout: dict[str, object], others: Sequence[DeepSpeedEngine]) -> None:
+    """Take an engine's parallel layout out of DeepSpeed's globals.
+
+    DeepSpeed would apply an engine's layout to every later engine.
+    """
     for name, value in layout.items():
         remaining = [found for other in others if (found := vars(other).get(name)) is not None]
         if value is None or any(value is found for found in remaining):
@@ -81,6 +85,6 @@ def forget_layout(layout: dict[str, Any], others: Sequence[Any]) -> None:
 
 
 def has_hpz_shards() -> bool:
-    """Whether some model is still partitioned with DeepSpeed's current hpZ group."""
+    """Return whether some model is still partitioned with DeepSpeed's current hpZ group."""
     group = group_caches.hpz_group()
     return group is not None and process.has_shards_from(lambda init: init.get("zero_param_process_group") is group)

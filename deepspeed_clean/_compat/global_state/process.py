@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import BuiltinFunctionType
-from typing import Any
 
 import torch
 from deepspeed.moe import sharded_moe
@@ -26,8 +25,8 @@ def is_inside_zero_init() -> bool:
     return bool(partition_parameters.zero_init_context)
 
 
-def slots_of(owner: Any, name: str) -> list[str]:
-    """The names under which a method can be found, the one that lasts first.
+def slots_of(owner: object, name: str) -> list[str]:
+    """Return the names under which a method can be found, the one that lasts first.
 
     An open `zero.Init` block keeps each module class's constructor under another name, and puts that back at exit.
     """
@@ -40,19 +39,25 @@ def is_linear_replaced() -> bool:
     return nn.functional.linear is zero3_linear_wrap
 
 
-def has_shards_from(matches: Callable[[dict[str, Any]], object]) -> bool:
-    """Whether parameters are still partitioned by a `zero.Init` object with such attributes. Searches the heap."""
+def has_shards_from(matches: Callable[[dict[str, object]], object]) -> bool:
+    """Return whether parameters are still partitioned by a `zero.Init` object with such attributes.
+
+    Searches the heap.
+    """
     return any(matches(vars(init)) for init in heap.instances(Init))
 
 
 def has_waiting_shards() -> bool:
-    """Whether some partitioned model may yet get an engine, which would not replace `F.linear` by itself."""
+    """Return whether some partitioned model may yet get an engine, which would not replace `F.linear` by itself."""
     return has_shards_from(lambda init: init.get("mem_efficient_linear"))
 
 
 @contextmanager
 def resuming_zero_init() -> Iterator[None]:
-    """`deepspeed.initialize` suspends an open `zero.Init` block, and resumes it only if it succeeds."""
+    """Resume an open `zero.Init` block if this block raises.
+
+    `deepspeed.initialize` suspends an open `zero.Init` block, and resumes it only if it succeeds.
+    """
     try:
         yield
     except BaseException:
@@ -84,7 +89,7 @@ def replace_linear_again(params: Iterable[torch.Tensor]) -> None:
         nn.functional.linear = zero3_linear_wrap
 
 
-def _delete(owner: Any, *names: str) -> None:
+def _delete(owner: object, *names: str) -> None:
     for name in names:
         if name in vars(owner):
             delattr(owner, name)
@@ -111,7 +116,7 @@ def free_gather_buffers() -> None:
 
 
 def free_training_buffers() -> None:
-    """Those of activation checkpointing, and the samplers of MoE gates."""
+    """Free the buffers of activation checkpointing, and the samplers of MoE gates."""
     checkpointing.reset()
     for cache in (sharded_moe.uniform_map, sharded_moe.gumbel_map, sharded_moe.exp_selection_uniform_map):
         cache.clear()
@@ -122,7 +127,10 @@ def forget_debug_names() -> None:
 
 
 def weaken_debug_names() -> None:
-    """Older releases keep the last engine's modules and parameters in plain dictionaries."""
+    """Make DeepSpeed's tables of names weak.
+
+    Older releases keep the last engine's modules and parameters in plain dictionaries.
+    """
     for name in ("module_names", "param_names"):
         if type(getattr(debug, name)) is dict:
             setattr(debug, name, WeakIdKeyDictionary(getattr(debug, name)))

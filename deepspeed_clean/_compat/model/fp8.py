@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from deepspeed.runtime.engine import DeepSpeedEngine
 from torch import nn
 
 from .. import closures
@@ -22,9 +23,9 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor:
     return vars(tensor)[_INNER] if is_wrapper(tensor) else tensor
 
 
-def memory_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the tensor inside a wrapper, unless that is a slice of a buffer which is counted by itself."""
-    return values_of(tensor) if is_wrapper(tensor) and values_of(tensor).untyped_storage().resizable() else tensor
+def is_slice(tensor: torch.Tensor) -> bool:
+    """Return whether this is a wrapper whose values lie in a slice of another storage."""
+    return is_wrapper(tensor) and not values_of(tensor).untyped_storage().resizable()
 
 
 def unwrap(wrapper: torch.Tensor) -> nn.Parameter:
@@ -77,7 +78,7 @@ def _view_in(flats: list[torch.Tensor], values: torch.Tensor) -> torch.Tensor | 
     return None
 
 
-def uses_subchannel(engine: Any) -> bool:
+def uses_subchannel(engine: DeepSpeedEngine) -> bool:
     settings = getattr(vars(engine).get("_config"), "_param_dict", {})
     return bool((settings.get("quantization") or {}).get("subchannel"))
 

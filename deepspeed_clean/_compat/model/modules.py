@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterator
 from types import CellType
-from typing import Any
 
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload, ZeROOrderedDict
 from torch import nn
 
 from ... import heap
 from .. import closures, pytorch
-from . import parameters
 
 _BACKWARD_FUNCTIONS = ("pre_bwd_fn", "post_bwd_fn")
 _ZERO3 = (
@@ -26,11 +24,9 @@ _EXTERNAL = ("_external_params", "ds_external_parameters", "all_parameters")
 _LEAF = "_z3_leaf"
 # Before 0.16 ZeRO-3 numbers the modules under this name.
 _NUMBER = ("id",) if hasattr(DeepSpeedZeRoOffload, "_register_hooks_recursively") else ()
-_REMEMBERED = "_deepspeed_clean_user_settings"
-_REMEMBERED_ON_PARAMETERS = "_deepspeed_clean_user_attributes"
 
 # What a user can set through DeepSpeed's own API, before there is an engine: by module, then by name.
-UserSettings = dict[nn.Module, dict[str, Any]]
+UserSettings = dict[nn.Module, dict[str, object]]
 
 
 def has_zero3_engine(module: nn.Module) -> bool:
@@ -38,28 +34,23 @@ def has_zero3_engine(module: nn.Module) -> bool:
 
 
 def owners_of(params: Collection[nn.Parameter]) -> list[nn.Module]:
-    """The modules under ZeRO-3 that hold any of these parameters. Searches the heap."""
+    """Return the modules under ZeRO-3 that hold any of these parameters. Searches the heap."""
     wanted = set(map(id, params))
     tables = heap.instances(ZeROOrderedDict)
     return [table._parent_module for table in tables if not wanted.isdisjoint(map(id, table.values()))]
 
 
-def remember_user_settings(engine: Any, model: nn.Module) -> None:
-    """Note the user's leaf marks, external parameters and attributes, before the engine reuses their names."""
+def user_settings(model: nn.Module) -> UserSettings:
+    """Return the user's leaf marks, external parameters and attributes. Call it before an engine reuses the names."""
     settings: UserSettings = {}
     for module in model.modules():
         found = {name: vars(module)[name] for name in (*_ZERO3, *_EXTERNAL, *_NUMBER, _LEAF) if name in vars(module)}
         if found and not has_zero3_engine(module):
             settings[module] = {name: value.copy() if type(value) is dict else value for name, value in found.items()}
-    vars(engine)[_REMEMBERED] = settings
-    vars(engine)[_REMEMBERED_ON_PARAMETERS] = parameters.user_attributes(model.parameters())
+    return settings
 
 
-def remembers_user_settings(engine: Any) -> bool:
-    return _REMEMBERED in vars(engine)
-
-
-def users_external_parameters(module: nn.Module) -> dict[str, Any]:
+def users_external_parameters(module: nn.Module) -> dict[str, object]:
     """Return the attributes that keep the external parameters which the next engine would not find by itself.
 
     Without `patch()`, nothing says who registered one. ZeRO-3 registers each that a forward pass returns, or reads
@@ -83,41 +74,35 @@ def machinery_of(module: nn.Module) -> Collection[str]:
     return (*_ZERO3, *_EXTERNAL, _LEAF, *_NUMBER) if has_zero3_engine(module) else ()
 
 
-def user_attributes(engine: Any) -> dict[Any, dict[str, Any]]:
-    return vars(engine).get(_REMEMBERED_ON_PARAMETERS, {})  # type: ignore[no-any-return]
+def refers_to(hook: object, parts: Collection[int]) -> bool:
+    """Return whether the hook is DeepSpeed's, and calls one of the objects with these ids.
 
-
-def user_settings(engine: Any) -> UserSettings:
-    settings: UserSettings = vars(engine).get(_REMEMBERED, {})
-    return settings
-
-
-def refers_to(hook: Any, parts: Collection[int]) -> bool:
-    """Whether the hook is DeepSpeed's, and calls one of the objects with these ids. It keeps no handle for those."""
+    It keeps no handle for those.
+    """
     if not closures.is_deepspeeds(hook):
         return False
     referents = [getattr(hook, "__self__", None), *(found for _, found in closures.cells(hook))]
     return any(id(found) in parts for found in referents)
 
 
-def is_engine_hook(hook: Any, parts: Collection[int]) -> bool:
-    """The same, or a hook of any engine that can no longer be found."""
+def is_engine_hook(hook: object, parts: Collection[int]) -> bool:
+    """Return whether the hook calls one of these parts, or belongs to any engine that can no longer be found."""
     return closures.is_engine_hook(hook) or refers_to(hook, parts)
 
 
-def _backward_cells(module: nn.Module) -> Iterator[tuple[CellType, Any]]:
-    """The cells of the two autograd functions that ZeRO-3 defines for each module."""
+def _backward_cells(module: nn.Module) -> Iterator[tuple[CellType, object]]:
+    """Yield the cells of the two autograd functions that ZeRO-3 defines for each module."""
     for function in filter(None, map(vars(module).get, _BACKWARD_FUNCTIONS)):
         for method in ("forward", "setup_context"):
             yield from closures.cells(getattr(function, method, None))
 
 
-def offload_behind(module: nn.Module) -> Any:
-    """The ZeRO-3 offload object that a module's backward functions call, or None."""
+def offload_behind(module: nn.Module) -> DeepSpeedZeRoOffload | None:
+    """Return the ZeRO-3 offload object that a module's backward functions call, or None."""
     return next((found for _, found in _backward_cells(module) if isinstance(found, DeepSpeedZeRoOffload)), None)
 
 
-def hand_over(model: nn.Module, offload: Any, is_gone: Callable[[Any], bool]) -> None:
+def hand_over(model: nn.Module, offload: DeepSpeedZeRoOffload, is_gone: Callable[[object], bool]) -> None:
     """Point the modules' backward functions at this offload object, where they call one that is gone.
 
     A second ZeRO-3 engine reuses the functions that it finds, so they go on calling the first engine.
@@ -128,7 +113,7 @@ def hand_over(model: nn.Module, offload: Any, is_gone: Callable[[Any], bool]) ->
                 cell.cell_contents = offload
 
 
-def strip(module: nn.Module, *, zero3: bool, leaf: bool, keep: dict[str, Any]) -> None:
+def strip(module: nn.Module, *, zero3: bool, leaf: bool, keep: dict[str, object]) -> None:
     """Remove what engines and `zero.Init` added, then put back the user's settings."""
     state = vars(module)
     # Classes die only in a collection, and these two would keep the module alive until then.

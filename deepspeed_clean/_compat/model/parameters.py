@@ -109,7 +109,7 @@ def has_engine_attributes(param: torch.Tensor) -> bool:
 
 
 def has_lost_its_shard(param: Any) -> bool:
-    """Whether the shard was dropped or emptied by hand, and no gathered copy makes up for it."""
+    """Return whether the shard was dropped or emptied by hand, and no gathered copy makes up for it."""
     if not has_zero3_attributes(param) or "ds_shape" not in vars(param):
         return False
     if not partitions.is_partitioned(param):
@@ -119,13 +119,13 @@ def has_lost_its_shard(param: Any) -> bool:
 
 
 def user_attributes(params: Iterable[torch.Tensor]) -> dict[torch.Tensor, dict[str, Any]]:
-    """Of parameters that no engine has touched, the attributes that a new one may overwrite."""
+    """Return the attributes that a new engine may overwrite, on parameters that no engine has touched."""
     names = {*FLAT_OPTIMIZER_NAMES, *_ZERO3_ENGINE, *_SHARD, *_SHARD_FUNCTIONS, *_OPTIONAL}
     untouched = (p for p in params if vars(p) and not views_a_flat_buffer(p) and not has_zero3_attributes(p))
     return {p: found for p in untouched if (found := {name: vars(p)[name] for name in names & vars(p).keys()})}
 
 
-def keep_for_user(param: torch.Tensor, attributes: dict[str, Any]) -> None:
+def keep_for_user(param: torch.Tensor, attributes: dict[str, object]) -> None:
     """Have these attributes put back when the last of DeepSpeed's go."""
     vars(param).setdefault(_USERS, attributes)
 
@@ -142,7 +142,10 @@ def _drop(param: torch.Tensor, names: Iterable[str]) -> None:
 
 
 def strip_flat_optimizer(param: torch.Tensor) -> None:
-    """A name goes only where DeepSpeed put it there: `grad_accum` can be a user's too."""
+    """Remove the attributes of ZeRO-1, ZeRO-2 and the bf16 optimizer.
+
+    A name goes only where DeepSpeed put it there: `grad_accum` can be a user's too.
+    """
     is_bf16_optimizers = "_hp_grad" in vars(param) and "param_idx_in_group" not in vars(param)
     if views_a_flat_buffer(param) and not is_bf16_optimizers:
         _drop(param, _ZERO12)
@@ -150,7 +153,7 @@ def strip_flat_optimizer(param: torch.Tensor) -> None:
         _drop(param, _FLAT_OPTIMIZER)
 
 
-def strip_engine(param: Any, optional: Collection[str]) -> None:
+def strip_engine(param: torch.Tensor, optional: Collection[str]) -> None:
     """Remove an engine's attributes. A ZeRO-3 parameter is left as `zero.Init` makes it."""
     strip_flat_optimizer(param)
     _drop(param, (*_ZERO3_ENGINE, *optional) if has_zero3_attributes(param) else optional)
@@ -169,7 +172,7 @@ def strip_shard(param: torch.Tensor) -> None:
 
 
 def references_from_attributes(param: torch.Tensor) -> int:
-    """How many references to a ZeRO-3 parameter come from the functions among its own attributes."""
+    """Return how many references to a ZeRO-3 parameter come from the functions among its own attributes."""
     functions = [vars(param).get(name) for name in ("all_gather", "item", "ds_summary")]
     cells = {id(cell): found for function in functions for cell, found in closures.cells(function, 0)}
     held = [*cells.values(), *functions]

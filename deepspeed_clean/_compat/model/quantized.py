@@ -11,14 +11,24 @@ from .. import pytorch
 from . import fp8
 
 _INT8_COPY = "CB"  # In bitsandbytes' 8-bit layers the weight itself, under another name.
-_SIGNS = ("quant_state", _INT8_COPY)
+# For each kind of packed weight, the attributes of its parameter that hold the scales: tensors, or objects that have
+# tensors. The first one marks the kind. Every verb counts, moves, records and discards these with the weight.
+_KINDS = {
+    "bitsandbytes 4-bit": ("quant_state",),
+    "bitsandbytes 8-bit": (_INT8_COPY, "SCB"),
+}
+SIDE_ATTRIBUTES = tuple(name for names in _KINDS.values() for name in names)
+_SIGNS = frozenset(names[0] for names in _KINDS.values())
 _PACKED_DTYPES = (torch.int8, torch.uint8, torch.int32)
 _REPACKED = "packing_format_for_cpu"
 MAY_REPACK = "support_avx512bf16_for_cpu"  # Of bitsandbytes' 4-bit layers.
 
 
 def _is_quantized(module: nn.Module) -> bool:
-    """bitsandbytes marks the layer or its weight, and torchao wraps the weight. Others are known by their tensors."""
+    """Return whether a layer has packed weights.
+
+    bitsandbytes marks the layer or its weight, and torchao wraps the weight. Others are known by their tensors.
+    """
     if vars(module).get("quant_state") is not None:
         return True
     tensors = {name: t for name, t in (*module._parameters.items(), *module._buffers.items()) if t is not None}
@@ -27,13 +37,15 @@ def _is_quantized(module: nn.Module) -> bool:
         name.startswith(("qweight", "weight_scale"))
         or (tensor.dtype.itemsize == 1 and tensor.is_floating_point())
         or (has_scales and tensor.dtype in _PACKED_DTYPES)
-        or (name in module._parameters and type(tensor) is not nn.Parameter and _is_packed(tensor))
+        or (name in module._parameters and _is_packed(tensor))
         for name, tensor in tensors.items()
     )
 
 
 def _is_packed(param: torch.Tensor) -> bool:
-    return any(sign in vars(param) for sign in _SIGNS) or not pytorch.is_ordinary(fp8.values_of(param))
+    if not _SIGNS.isdisjoint(vars(param)):
+        return True
+    return type(param) is not nn.Parameter and not pytorch.is_ordinary(fp8.values_of(param))
 
 
 def layers_among(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -41,23 +53,22 @@ def layers_among(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 def never_cast(layers: list[nn.Module]) -> set[torch.Tensor]:
-    """Packed weights, and the scales that the layers' kernels expect in one dtype."""
+    """Return the packed weights, and the scales that the layers' kernels expect in one dtype."""
     named = (pair for layer in layers for pair in (*layer._parameters.items(), *layer._buffers.items()))
     return {t for name, t in named if t is not None and (not t.requires_grad or "scale" in name)}
 
 
-def _states(layer: nn.Module) -> list[Any]:
-    """bitsandbytes' objects that hold scales and code books."""
-    found = [vars(holder).get("quant_state") for holder in (layer, *pytorch.parameters_of([layer]))]
-    found += [vars(layer).get("state"), *(getattr(state, "state2", None) for state in found)]
-    return [state for state in found if type(state).__module__.startswith("bitsandbytes.")]
-
-
 def side_slots(layer: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
-    """The dictionary and the key of each tensor that belongs to the weight, and is no parameter or buffer."""
-    for param in pytorch.parameters_of([layer]):
-        yield from ((vars(param), name) for name in (_INT8_COPY, "SCB") if torch.is_tensor(vars(param).get(name)))
-    for state in _states(layer):
+    """Yield the dictionary and the key of each tensor that belongs to the weight, and is no parameter or buffer."""
+    own = (vars(layer).get(name) for name in ("quant_state", "state"))
+    states = [state for state in own if type(state).__module__.startswith("bitsandbytes.")]
+    for holder in (vars(param) for param in layer._parameters.values() if param is not None):
+        for name in filter(holder.__contains__, SIDE_ATTRIBUTES):
+            if torch.is_tensor(holder[name]):
+                yield holder, name
+            elif hasattr(holder[name], "__dict__"):
+                states.append(holder[name])
+    for state in (*states, *filter(None, (getattr(state, "state2", None) for state in states))):
         yield from ((vars(state), name) for name, value in list(vars(state).items()) if torch.is_tensor(value))
 
 
@@ -71,17 +82,23 @@ def follow_weight(layer: nn.Module) -> None:
 
 
 def leave_scales_with(layer: nn.Module, kept: Container[torch.Tensor]) -> None:
-    """An 8-bit layer takes the scales off its weight when it first runs. A weight that outlives it needs them."""
+    """Give the scales back to a weight that is kept.
+
+    An 8-bit layer takes the scales off its weight when it first runs. A weight that outlives it needs them.
+    """
     state = getattr(vars(layer).get("state"), "__dict__", {})
     for param in pytorch.parameters_of([layer]) if state.get("SCB") is not None else ():
         if param in kept and _INT8_COPY in vars(param):
             vars(param).update({name: state[name] for name in (_INT8_COPY, "SCB")})
 
 
-def forget_side_tensors(holder: Any) -> None:
-    """Of a layer or a parameter. The state objects are not emptied: a copy of the parameter shares them."""
+def forget_side_tensors(holder: object) -> None:
+    """Drop a layer's or a parameter's scales.
+
+    The state objects are not emptied: a copy of the parameter shares them.
+    """
     state = vars(holder)
-    state.update({name: None for name in (*_SIGNS, "SCB") if name in state})
+    state.update({name: None for name in SIDE_ATTRIBUTES if name in state})
     if type(state.get("state")).__module__.startswith("bitsandbytes."):
         vars(state["state"]).update(
             {name: None for name, value in vars(state["state"]).items() if torch.is_tensor(value)}
@@ -123,13 +140,13 @@ def _row_scales(layer: Any) -> torch.Tensor:
 
 
 def dequantized_shape(layer: Any, packed_shape: torch.Size) -> torch.Size:
-    """Of a bitsandbytes layer, as the next two."""
+    """Return the shape of a bitsandbytes layer's weight before it was packed."""
     state = vars(layer.weight).get("quant_state")
     return packed_shape if state is None else torch.Size(state.shape)
 
 
 def dequantize(layer: Any, packed: torch.Tensor) -> torch.Tensor:
-    """In fp32. `packed` stands for the layer's weight, which may be sharded."""
+    """Return a bitsandbytes layer's weight in fp32. `packed` stands for the layer's own, which may be sharded."""
     if (state := vars(layer.weight).get("quant_state")) is None:
         return packed.float() * _row_scales(layer).to(packed.device)[:, None] * (1 / 127)
     values: torch.Tensor = sys.modules["bitsandbytes"].functional.dequantize_4bit(
@@ -138,13 +155,13 @@ def dequantize(layer: Any, packed: torch.Tensor) -> torch.Tensor:
     return values.to(packed.device, torch.float32)
 
 
-def has_whole_copy(layer: Any) -> bool:
-    """An 8-bit layer computes with one, even under ZeRO-3."""
+def has_whole_copy(layer: nn.Module) -> bool:
+    """Return whether a bitsandbytes layer computes with a whole copy of its weight, as 8-bit ones do under ZeRO-3."""
     return _INT8_COPY in vars(layer.weight)
 
 
 def loader(layer: Any, saved: dict[str, torch.Tensor]) -> Callable[[], object]:
-    """What gives the layer the side tensors in these entries of a `state_dict`, and its copy of the weight."""
+    """Return a function that gives the layer the side tensors in these entries, and its copy of the weight."""
     if (old := vars(layer.weight).get("quant_state")) is not None:
         state = type(old).from_dict({n: t for n, t in saved.items() if n.startswith("weight.")}, old.absmax.device)
         if tuple(state.shape) != tuple(old.shape):

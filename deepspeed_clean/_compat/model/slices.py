@@ -21,7 +21,7 @@ EXPERT_LIST = "experts.deepspeed_experts"
 class Slices(NamedTuple):
     """A whole tensor as a row of slices along one dimension. Each rank has its own ones joined, in that order."""
 
-    group: Any
+    group: dist.ProcessGroup
     dim: int
     owners: tuple[int, ...]  # By their rank in the group.
     lengths: tuple[int, ...]
@@ -63,7 +63,10 @@ def of_tensor_parallelism(modules: Iterable[nn.Module]) -> dict[torch.Tensor, Sl
 
 
 def _recorded(record: dict[str, Any], group: dist.ProcessGroup) -> Slices | None:
-    """A fused weight, such as one of query, key and value, has a list of widths for each of its parts."""
+    """Return the slices that a record describes, if it is plain.
+
+    A fused weight, such as one of query, key and value, has a list of widths for each of its parts.
+    """
     widths = record.get("sub_param_shard_widths") or [record.get("partition_sizes") or ()]
     is_plain = record["logical_shape"] == record["original_shape"] and record["partition_dim"] is not None
     if not is_plain or any(len(part) != group.size() for part in widths):
@@ -77,7 +80,10 @@ def _fits(slices: Slices, own: torch.Size, whole: Any) -> bool:
 
 
 def of_stacked_experts(modules: Iterable[nn.Module]) -> dict[torch.Tensor, Slices]:
-    """AutoEP keeps a rank's experts in the first dimension of each weight."""
+    """Return how AutoEP has sliced the experts' weights.
+
+    AutoEP keeps a rank's experts in the first dimension of each weight.
+    """
     found: dict[torch.Tensor, Slices] = {}
     for layer in modules:
         if type(layer).__name__ == "AutoEPMoELayer" and (state := vars(layer))["ep_size"] > 1:
@@ -90,7 +96,7 @@ def of_stacked_experts(modules: Iterable[nn.Module]) -> dict[torch.Tensor, Slice
 
 
 def listed_experts(module: nn.Module) -> tuple[dist.ProcessGroup, int] | None:
-    """If it is a `MoE` layer's core: its group, and how many experts each rank has, numbered from 0 on each."""
+    """Return the group of a `MoE` layer's core, and how many experts each rank has, numbered from 0 on each."""
     if isinstance(module, MOELayer) and module.ep_size > 1:
         return _group(module.ep_group), module.num_local_experts
     return None
@@ -105,7 +111,7 @@ def pipeline_group(model: nn.Module) -> dist.ProcessGroup:
 
 
 def untied_in_tied_layers(model: Any) -> dict[str, str]:
-    """A tied layer's stages share only its `tied_weight_attr`. For its other names, one by the layer's number."""
+    """Return names by layer number for a tied layer's weights other than the shared `tied_weight_attr`."""
     found: dict[str, str] = {}
     for number in range(model._local_start, model._local_stop):
         if isinstance(spec := model._layer_specs[number], TiedLayerSpec):

@@ -23,12 +23,12 @@ ParameterTable = type(nn.Module()._parameters)  # An OrderedDict before PyTorch 
 
 
 def children_of(module: nn.Module) -> list[nn.Module]:
-    """This and the next two are many times faster than the public generators."""
+    """Return a module's children. This and the next two are many times faster than the public generators."""
     return [child for child in module._modules.values() if child is not None]
 
 
 def parameters_of(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
-    """The modules' own, each once."""
+    """Return the modules' own parameters, each once."""
     return list(dict.fromkeys(p for module in modules for p in module._parameters.values() if p is not None))
 
 
@@ -36,7 +36,7 @@ def buffers_of(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
     return list(dict.fromkeys(b for module in modules for b in module._buffers.values() if b is not None))
 
 
-def remove_module_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> None:
+def remove_module_hooks(module: nn.Module, unwanted: Callable[[object], bool]) -> None:
     """Remove hooks for which nobody kept a handle."""
     state = vars(module)
     for table in filter(state.get, _MODULE_HOOKS):
@@ -48,19 +48,19 @@ def remove_module_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> N
         module._is_full_backward_hook = None
 
 
-def hook_load_state_dict(module: nn.Module, hook: Callable[..., Any]) -> None:
+def hook_load_state_dict(module: nn.Module, hook: Callable[..., object]) -> None:
     nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)
 
 
-def hooks_on(module: nn.Module) -> list[Any]:
+def hooks_on(module: nn.Module) -> list[object]:
     return [hook for table in map(vars(module).get, _MODULE_HOOKS) if table for hook in table.values()]
 
 
-def gradient_hooks(param: torch.Tensor) -> list[Any]:
+def gradient_hooks(param: torch.Tensor) -> list[object]:
     return [hook for name in _GRADIENT_HOOKS for hook in (getattr(param, name) or {}).values()]
 
 
-def remove_gradient_hooks(param: torch.Tensor, unwanted: Callable[[Any], bool]) -> None:
+def remove_gradient_hooks(param: torch.Tensor, unwanted: Callable[[object], bool]) -> None:
     for name in _GRADIENT_HOOKS:
         if (table := getattr(param, name)) is not None:
             for key in [key for key, hook in table.items() if unwanted(hook)]:
@@ -70,7 +70,7 @@ def remove_gradient_hooks(param: torch.Tensor, unwanted: Callable[[Any], bool]) 
 
 
 def like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """The values as a parameter if the tensor is one, and otherwise with its attributes, such as `nn.Buffer`'s."""
+    """Return the values as a parameter if the tensor is one, or else with its attributes, such as `nn.Buffer`'s."""
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(values, tensor.requires_grad)
     vars(values).update(vars(tensor) | vars(values))
@@ -87,7 +87,7 @@ def replace_tensors(modules: Iterable[nn.Module], replacements: Mapping[torch.Te
                     table[name] = replacements[value]
 
 
-def with_methods(module: nn.Module, **methods: Callable[..., Any]) -> Any:
+def with_methods(module: nn.Module, **methods: Callable[..., object]) -> object:
     """Return a stand-in with the module's children and attributes, and with these methods in place of its own."""
     stand_in = object.__new__(type(module))
     vars(stand_in).update(vars(module), **methods)
@@ -95,12 +95,18 @@ def with_methods(module: nn.Module, **methods: Callable[..., Any]) -> Any:
 
 
 def shrink_attributes(thing: torch.Tensor | nn.Module) -> None:
-    """A dictionary keeps its size when entries go, and ZeRO-3 adds a kilobyte to each parameter's and module's."""
+    """Give an object a dictionary of the size that it needs.
+
+    A dictionary keeps its size when entries go, and ZeRO-3 adds a kilobyte to each parameter's and module's.
+    """
     object.__setattr__(thing, "__dict__", dict(vars(thing).items()))
 
 
 def forget_call_arguments(frame: FrameType) -> None:
-    """A module with hooks runs in a closure over its inputs, which a finished frame keeps even when cleared."""
+    """Clear the inputs that a module's finished call still refers to.
+
+    A module with hooks runs in a closure over its inputs, which a finished frame keeps even when cleared.
+    """
     if frame.f_globals is vars(nn.modules.module) and frame.f_code.co_name == "inner":
         for function in gc.get_referents(frame):
             if isinstance(function, FunctionType) and function.__code__ is frame.f_code:
@@ -117,12 +123,12 @@ def is_registered(handle: torch.utils.hooks.RemovableHandle) -> bool:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    """Tells storages apart for as long as a strong or weak reference to them exists."""
+    """Return a number that tells storages apart for as long as a strong or weak reference to them exists."""
     return int(tensor.untyped_storage()._cdata)
 
 
 def is_sole_user_of_storage(tensor: torch.Tensor) -> bool:
-    """For GPU memory: older CPU builds of PyTorch cannot count."""
+    """Return whether no other tensor views this one's GPU memory. Older CPU builds of PyTorch cannot count."""
     # The second user is the Python storage object that storage_id() makes.
     return torch._C._storage_Use_Count(storage_id(tensor)) <= 2
 
@@ -136,7 +142,7 @@ def builtin_linear() -> Any:
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether a tensor has memory of its own, unlike the wrappers and fakes that compilers and DTensor make."""
+    """Return whether a tensor has memory of its own, unlike the wrappers and fakes that compilers and DTensor make."""
     kind = type(tensor)
     is_subclass = kind is not torch.Tensor and kind is not nn.Parameter
     if is_subclass and (
@@ -146,25 +152,31 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not torch._is_functional_tensor(tensor) and torch._C._has_storage(tensor)
 
 
-def names_of_inner_tensors(wrapper: Any) -> list[str]:
-    """The attributes in which a subclass such as torchao's keeps its values; none if it does not say."""
+def names_of_inner_tensors(wrapper: object) -> list[str]:
+    """Return the attributes in which a subclass such as torchao's keeps its values; none if it does not say."""
     return list(wrapper.__tensor_flatten__()[0]) if hasattr(wrapper, "__tensor_flatten__") else []
 
 
 def has_storage_of(tensor: torch.Tensor, nbytes: int) -> bool:
-    """At least. Asking a tensor for its storage makes a Python object that stays, so small ones are not asked."""
+    """Return whether the tensor's storage has at least this size.
+
+    Asking a tensor for its storage makes a Python object that stays, so small ones are not asked.
+    """
     if type(tensor) is torch.Tensor and tensor.numel() * tensor.element_size() < nbytes and not tensor._is_view():
         return False
     return is_ordinary(tensor) and tensor.untyped_storage().nbytes() >= nbytes
 
 
 def has_cuda_graph(module: nn.Module) -> bool:
-    """As an attribute, or in the `forward` that `make_graphed_callables` gave it."""
+    """Return whether a module has a CUDA graph as an attribute, or in a `forward` from `make_graphed_callables`."""
     state = vars(module)
     is_graphed = getattr(state.get("forward"), "__module__", None) == torch.cuda.graphs.__name__
     return is_graphed or any(issubclass(type(value), torch.cuda.CUDAGraph) for value in state.values())
 
 
-def takes_step_hooks(optimizer: Any) -> bool:
-    """Some subclasses of `Optimizer` never call its constructor."""
+def takes_step_hooks(optimizer: object) -> bool:
+    """Return whether hooks can be registered on the optimizer.
+
+    Some subclasses of `Optimizer` never call its constructor.
+    """
     return "_optimizer_step_post_hooks" in getattr(optimizer, "__dict__", {})

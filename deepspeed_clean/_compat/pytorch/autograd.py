@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd.graph import Node
 
 from .. import closures
 from . import references
@@ -14,7 +15,7 @@ _MOST_NODES = 200_000
 
 
 def is_in_a_graph(param: Any) -> bool:
-    """Whether anything besides the Python object refers to the parameter from C++."""
+    """Return whether anything besides the Python object refers to the parameter from C++."""
     return bool(param._use_count() > 1)
 
 
@@ -25,7 +26,7 @@ def node_of(tensor: torch.Tensor) -> Any:
     return None
 
 
-def cut_off(tensor: torch.Tensor, refuse: Callable[[Any], NoReturn]) -> None:
+def cut_off(tensor: torch.Tensor, refuse: Callable[[object], NoReturn]) -> None:
     """Take a tensor's graph from it. It keeps its value, and a backward pass from it calls `refuse`."""
     for manager in vars(tensor).pop(_OUTPUT_HOOKS, ()):
         manager.remove_hooks()
@@ -45,12 +46,15 @@ def empty_node(node: Any, refuse: Callable[[Any], NoReturn]) -> None:
 
 
 def next_node_number() -> int:
-    """Nodes are numbered in the order in which this thread makes them."""
+    """Return the number of the next autograd node.
+
+    Each thread numbers its nodes in the order in which it makes them.
+    """
     return int(torch._C._autograd._get_sequence_nr())
 
 
-def nodes_made_in(numbers: range, tensor: torch.Tensor, seen: set[Any]) -> list[Any]:
-    """The nodes with these numbers behind a tensor, apart from those seen. It adds to `seen`."""
+def nodes_made_in(numbers: range, tensor: torch.Tensor, seen: set[Node]) -> list[Node]:
+    """Return the nodes with these numbers behind a tensor, apart from those seen. It adds to `seen`."""
     found, stack = [], [node_of(tensor)]
     while stack and len(seen) < _MOST_NODES:
         if (node := stack.pop()) is not None and node not in seen:

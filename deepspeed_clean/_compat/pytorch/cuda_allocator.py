@@ -1,49 +1,57 @@
 """The private counters and settings of PyTorch's CUDA allocators."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.multiprocessing import reductions
 
+RawSegment = Mapping[str, Any]  # As PyTorch's snapshot describes it.
+
 
 def device_bytes(device: int) -> tuple[int, int, int]:
-    """Allocated, its peak, and reserved. The public functions flatten a hundred statistics for each."""
+    """Return the bytes allocated, their peak, and the bytes reserved.
+
+    The public functions flatten a hundred statistics for each.
+    """
     stats = torch._C._cuda_memoryStats(device)
     allocated = stats["allocated_bytes"]["all"]
     return allocated["current"], allocated["peak"], stats["reserved_bytes"]["all"]["current"]
 
 
 def pinned_bytes() -> int:
-    """In use and cached, which up to PyTorch 2.9 is called reserved. Before 2.7 nothing counts it, and this is 0."""
+    """Return the pinned bytes that are in use or cached.
+
+    Up to PyTorch 2.9 those are called reserved. Before 2.7 nothing counts them, and this is 0.
+    """
     stats: dict[str, Any] = getattr(torch._C, "_cuda_hostMemoryStats", dict)()
     return int(stats.get("reserved_bytes", stats.get("allocated_bytes", {})).get("current", 0))
 
 
 def pinned_cache_emptier() -> Callable[[], None] | None:
-    """PyTorch 2.4 has none."""
+    """Return the function that empties the cache of pinned memory. PyTorch 2.4 has none."""
     public = getattr(getattr(torch, "accelerator", None), "empty_host_cache", None)
     return public or getattr(torch._C, "_host_emptyCache", None)
 
 
 def memory_fraction(device: torch.device) -> float:
-    """The share of the GPU that this process may use. Before PyTorch 2.6 it can be set, but not read."""
+    """Return the share of the GPU that this process may use. Before PyTorch 2.6 it can be set, but not read."""
     return float(getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(device))
 
 
-def snapshot() -> list[dict[str, Any]]:
-    """The segments. From PyTorch 2.11 on, the time to convert a recorded history can be saved."""
+def snapshot() -> list[RawSegment]:
+    """Return the segments. From PyTorch 2.11 on, the time to convert a recorded history can be saved."""
     can_skip = "include_traces" in inspect.signature(torch.cuda.memory_snapshot).parameters
     return list(torch.cuda.memory_snapshot(include_traces=False) if can_skip else torch.cuda.memory_snapshot())
 
 
-def _settings() -> dict[str, Any]:
+def _settings() -> dict[str, object]:
     return dict(torch.cuda.memory._snapshot()["allocator_settings"])
 
 
 def settings_text() -> str:
-    """As it was last given, in the environment or at run time."""
+    """Return the allocator's settings as they were last given, in the environment or at run time."""
     return str(_settings().get("PYTORCH_CUDA_ALLOC_CONF", ""))
 
 
@@ -52,13 +60,16 @@ def is_expandable() -> bool:
 
 
 def apply_settings(text: str) -> None:
-    """Most settings that the text leaves out return to their defaults. `expandable_segments` keeps its value."""
+    """Apply settings to the allocator.
+
+    Most settings that the text leaves out return to their defaults. `expandable_segments` keeps its value.
+    """
     # The second is deprecated since PyTorch 2.10 added the first.
     getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)(text)
 
 
 def has_shared_memory() -> bool:
-    """Whether GPU memory has been sent to another process, or received from one."""
+    """Return whether GPU memory has been sent to another process, or received from one."""
     # Host memory is listed under a pair of numbers or a path in /dev/shm; GPU memory under its handle.
     handles = (key[0] if type(key) is tuple else key for key in list(reductions.shared_cache))
     return any(type(handle) is bytes and not handle.startswith(b"/torch_") for handle in handles)

@@ -8,24 +8,26 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import Store as Store
 
 from .. import accelerator
 
 _c10d: Any = dist.distributed_c10d
 
 
-def shared_store(prefix: str, store: Any = None) -> Any:
-    """A corner of the key-value store through which the ranks found each other."""
-    return _c10d.PrefixStore(f"deepspeed_clean/{prefix}", _c10d._get_default_store() if store is None else store)
+def shared_store(prefix: str, store: Store | None = None) -> Store:
+    """Return a corner of the key-value store through which the ranks found each other."""
+    return PrefixStore(f"deepspeed_clean/{prefix}", _c10d._get_default_store() if store is None else store)
 
 
-def store_of(group: Any) -> Any:
-    """What keeps a group's store open. Before PyTorch 2.9 that is the group itself."""
+def store_of(group: dist.ProcessGroup) -> object:
+    """Return what keeps a group's store open. Before PyTorch 2.9 that is the group itself."""
     return group.get_group_store() if hasattr(group, "get_group_store") else group
 
 
 def next_group_number() -> int:
-    """It is the next group's name, and so the prefix of its keys in the store."""
+    """Return the next group's name, which is also the prefix of its keys in the store."""
     return int(_c10d._world.group_count)
 
 
@@ -37,14 +39,14 @@ def is_alive(group: Any) -> bool:
     return group in _c10d._world.pg_map
 
 
-def device_of(group: Any) -> torch.device:
-    """Where the group's backend wants its tensors. `get_backend` says only how the backend was spelled."""
+def device_of(group: dist.ProcessGroup) -> torch.device:
+    """Return where the group's backend wants its tensors. `get_backend` says only how the backend was spelled."""
     device = accelerator.device()
     has_backend = torch.device(device.type) in group._device_types
     return device if has_backend and _backend_name(group, device) != "gloo" else accelerator.HOST
 
 
-def _backend_name(group: Any, device: torch.device) -> str:
+def _backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     return str(group._get_backend(device).name())
 
 
@@ -53,7 +55,7 @@ def is_gloo(group: Any) -> bool:
 
 
 def operations_issued(group: Any) -> int | None:
-    """How many collectives this rank has started on the group, where the backend counts them.
+    """Return how many collectives this rank has started on the group, where the backend counts them.
 
     Gloo counts each `send` and `recv` too, those inside `monitored_barrier` included.
     """
@@ -63,7 +65,10 @@ def operations_issued(group: Any) -> int | None:
 
 
 def has_running_gloo_collective(groups: Collection[Any]) -> bool:
-    """As far as PyTorch's flight recorder knows. It can be switched off, and covers gloo only since PyTorch 2.8."""
+    """Return whether PyTorch's flight recorder knows of an unfinished collective.
+
+    It can be switched off, and covers gloo only since PyTorch 2.8.
+    """
     if (dump := getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)) is None:
         return False
 
@@ -79,7 +84,7 @@ def has_running_gloo_collective(groups: Collection[Any]) -> bool:
     )
 
 
-def start_all_gather(output: torch.Tensor, part: torch.Tensor, group: Any) -> Any:
+def start_all_gather(output: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> Any:
     if isinstance(group, _c10d.ProcessGroupGloo):
         return group._allgather_base(output, part)
     # PyTorch 2.13 renamed the function.
@@ -87,7 +92,7 @@ def start_all_gather(output: torch.Tensor, part: torch.Tensor, group: Any) -> An
     return gather(output, part, group=group, async_op=True)
 
 
-def connect_privately(store: Any, rank: int, size: int, seconds: float) -> Any:
+def connect_privately(store: Store, rank: int, size: int, seconds: float) -> object:
     """Needs every rank of the new group, and no other. It is a gloo group of which PyTorch keeps no record."""
     # Gloo waits in the store, which holds up that connection's other calls. Before PyTorch 2.8 there is no other.
     connection = store.clone() if hasattr(store, "clone") else store
@@ -98,8 +103,8 @@ def connect_privately(store: Any, rank: int, size: int, seconds: float) -> Any:
 
 
 @contextmanager
-def watchdog_delayed(group: Any, seconds: float) -> Iterator[None]:
-    """NCCL's watchdog ends the process when a collective is late. For those started in this block it waits longer."""
+def watchdog_delayed(group: dist.ProcessGroup, seconds: float) -> Iterator[None]:
+    """Make NCCL's watchdog, which ends the process when a collective is late, wait longer for those in this block."""
     backend = group._get_backend(device_of(group))
     if type(backend).__name__ != "ProcessGroupNCCL":
         yield

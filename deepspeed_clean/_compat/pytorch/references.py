@@ -18,7 +18,7 @@ _SAVED = "_raw_saved_"
 ARRAY = numpy.ndarray
 
 
-def _read(tensor: torch.Tensor, name: str) -> Any:
+def _read(tensor: torch.Tensor, name: str) -> object:
     # Asking for `grad_fn` raises for a view that was made under `no_grad` and whose base has changed since.
     with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunction():
         return vars(TENSOR)[name].__get__(tensor)
@@ -26,7 +26,7 @@ def _read(tensor: torch.Tensor, name: str) -> Any:
 
 
 def is_node_class(kind: type) -> bool:
-    """PyTorch's own nodes share no base class."""
+    """Return whether this is a class of autograd nodes. PyTorch's own share no base class."""
     own = type.__dict__["__dict__"].__get__(kind)
     return issubclass(kind, BackwardCFunction) or ("next_functions" in own and "_sequence_nr" in own)
 
@@ -39,7 +39,10 @@ def of_tensor(tensor: torch.Tensor) -> Iterator[tuple[str, Any]]:
 
 
 def of_array(array: Any) -> Iterator[tuple[str, Any]]:
-    """`tensor.numpy()` keeps its tensor as `base`, and NumPy does not tell the collector."""
+    """Yield what an array refers to.
+
+    `tensor.numpy()` keeps its tensor as `base`, and NumPy does not tell the collector.
+    """
     if array.base is not None:
         yield ".base", array.base
 
@@ -49,8 +52,8 @@ def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith(_SAVED)]
 
 
-def saved_by(node: Any) -> Iterator[tuple[str, Any]]:
-    """What a node has saved for the backward pass, still packed: unpacking could recompute a checkpoint."""
+def saved_by(node: object) -> Iterator[tuple[str, Any]]:
+    """Yield what a node has saved for the backward pass, still packed: unpacking could recompute a checkpoint."""
     kind: type = type(node)
     for name in _saved_names(kind):
         with contextlib.suppress(RuntimeError):  # A backward pass has freed them.
@@ -70,8 +73,8 @@ def of_node(node: Any) -> Iterator[tuple[str, Any]]:
                 yield f"<saved by {name} as {slot}>", found
 
 
-def storage_id(thing: Any) -> int | None:
-    """For a tensor or a storage, the same number as `pytorch.storage_id`."""
+def storage_id(thing: object) -> int | None:
+    """Return the same number as `pytorch.storage_id`, for a tensor or a storage."""
     if type(thing) is torch.UntypedStorage:
         return int(thing._cdata)
     with contextlib.suppress(RuntimeError):  # Sparse and wrapper tensors have none.
@@ -90,12 +93,15 @@ def revive(reference: StorageWeakRef) -> torch.UntypedStorage | None:
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int | None:
-    """How many tensors use a storage, those without a Python object too. Older CPU builds of PyTorch do not say."""
+    """Return how many tensors use a storage, those without a Python object too.
+
+    Older CPU builds of PyTorch do not say.
+    """
     count = getattr(torch._C, "_storage_Use_Count", None)
     return count and int(count(storage._cdata)) - 1
 
 
 def native_holders(tensor: torch.Tensor) -> int:
-    """How many references to a tensor there are in C++."""
+    """Return how many references to a tensor there are in C++."""
     with torch._C.DisableTorchFunction():
         return int(TENSOR._use_count(tensor)) - 1  # type: ignore[attr-defined]

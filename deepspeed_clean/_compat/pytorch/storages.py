@@ -11,7 +11,7 @@ from types import ModuleType
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-Action = Callable[[], object]
+BuiltinCall = Callable[[], object]
 
 CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 CAN_FORBID_ACCESS = hasattr(torch._C, "_set_storage_data_ptr_access_error_msg")  # Since PyTorch 2.6.
@@ -29,20 +29,26 @@ def key_of(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
-def swapping(first: torch.UntypedStorage, second: torch.UntypedStorage, helper: ModuleType | None) -> Action:
-    """Of their memory, and of whether access to it is forbidden. Without the helper it needs `CAN_SWAP`."""
+def swapping(first: torch.UntypedStorage, second: torch.UntypedStorage, helper: ModuleType | None) -> BuiltinCall:
+    """Return the action that swaps two storages' memory, and whether access to it is forbidden.
+
+    Without the helper it needs `CAN_SWAP`.
+    """
     if helper is None:
         return partial(first._swap_data_ptr_, second)  # type: ignore[attr-defined]
     return partial(helper.swap_data, first._cdata, second._cdata)
 
 
-def forbidding_access(storage: torch.UntypedStorage, message: str) -> Action:
-    """Afterwards every kernel and copy that is given the storage raises."""
+def forbidding_access(storage: torch.UntypedStorage, message: str) -> BuiltinCall:
+    """Return the action after which every kernel and copy that is given the storage raises."""
     return partial(torch._C._set_storage_data_ptr_access_error_msg, storage._cdata, message)
 
 
 def was_sent_to_another_process(storage: torch.UntypedStorage) -> bool:
-    """Sending GPU memory gives it a deleter that waits for the receiver."""
+    """Return whether another process may see the storage.
+
+    Sending GPU memory gives it a deleter that waits for the receiver.
+    """
     if storage.device.type != "cuda":
         return bool(storage.is_shared())
     return storage.resizable() and not torch._C._has_Standard_Deleter(storage._cdata)

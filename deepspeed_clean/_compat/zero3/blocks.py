@@ -3,11 +3,11 @@
 import gc
 from collections.abc import Collection, Sequence
 from types import MethodType
-from typing import Any
 
 import torch
 from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters
+from torch import nn
 
 from ... import heap
 from . import partitions
@@ -24,8 +24,11 @@ def _may_be_in_a_block(param: torch.Tensor) -> bool:
     return vars(param).get(_DEPTH, 0) > 0 if _DEPTH else partitions.is_gathered(param)
 
 
-def open_on(params: Sequence[torch.Tensor]) -> list[Any]:
-    """The open blocks that cover any of these ZeRO-3 parameters. They are listed only when one hints at a block."""
+def open_on(params: Sequence[torch.Tensor]) -> list[GatheredParameters]:
+    """Return the open blocks that cover any of these ZeRO-3 parameters.
+
+    They are listed only when one hints at a block.
+    """
     hinted = {id(param) for param in params if _may_be_in_a_block(param)}
     if not hinted:
         return []
@@ -43,17 +46,19 @@ def open_on(params: Sequence[torch.Tensor]) -> list[Any]:
     return [block for block in found if id(block) in entered or covered.isdisjoint(map(id, block.params))]
 
 
-def parameters_of(block: Any) -> list[Any]:
+def parameters_of(block: GatheredParameters) -> list[nn.Parameter]:
     return list(filter(partitions.is_partitioned, block.params)) if block.enabled else []
 
 
-def modifiers(block: Any) -> dict[int, int | None]:
-    """For the id of each parameter in a block, the global rank whose edits count; None in a read-only block."""
+def modifiers(block: GatheredParameters) -> dict[int, int | None]:
+    """Return the global rank whose edits count, or None in a read-only block, by the id of each parameter."""
     by_group = getattr(block, "src_rank_by_group", {})
-    return {id(param): by_group.get(id(param.ds_process_group), block.src_rank) for param in parameters_of(block)}
+    return {
+        id(param): by_group.get(id(vars(param)["ds_process_group"]), block.src_rank) for param in parameters_of(block)
+    }
 
 
-def withdraw(block: Any, ids: Collection[int]) -> None:
+def withdraw(block: GatheredParameters, ids: Collection[int]) -> None:
     """Take parameters out of a block, so that its exit leaves them alone."""
     if _DEPTH:
         for param in block.params:

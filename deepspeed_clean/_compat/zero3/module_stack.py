@@ -6,24 +6,25 @@ from collections.abc import Iterable
 from typing import Any
 
 from deepspeed.runtime.zero import parameter_offload
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from torch import nn
 
-_STACK: list[Any] = parameter_offload.FWD_MODULE_STACK
+_STACK: list[object] = parameter_offload.FWD_MODULE_STACK
 _ENTRY = "_deepspeed_clean_stack_entry"
 
 
-def _is_weak(entry: Any) -> bool:
+def _is_weak(entry: object) -> bool:
     return type(entry) in weakref.ProxyTypes
 
 
-def _drop(entry: Any) -> None:
+def _drop(entry: object) -> None:
     # By identity: comparing a dead proxy raises.
     for index in reversed([index for index, found in enumerate(_STACK) if found is entry]):
         del _STACK[index]
 
 
 def models() -> list[Any]:
-    """The model of each ZeRO-3 engine, perhaps as a proxy, and any modules that are running."""
+    """Return the model of each ZeRO-3 engine, perhaps as a proxy, and any modules that are running."""
     return list(_STACK)
 
 
@@ -33,7 +34,7 @@ def remove(modules: Iterable[nn.Module]) -> None:
         _drop(entry)
 
 
-def weaken_root(offload: Any) -> None:
+def weaken_root(offload: DeepSpeedZeRoOffload) -> None:
     """Replace an engine's entry with one that does not keep the model alive, and that goes when the model does."""
     for index in reversed(range(len(_STACK))):
         if _STACK[index] is offload.module:
@@ -42,21 +43,21 @@ def weaken_root(offload: Any) -> None:
             return
 
 
-def is_weakened(offload: Any) -> bool:
+def is_weakened(offload: DeepSpeedZeRoOffload) -> bool:
     return _ENTRY in vars(offload)
 
 
-def remove_root(offload: Any) -> None:
+def remove_root(offload: DeepSpeedZeRoOffload) -> None:
     _drop(getattr(offload, "__dict__", {}).pop(_ENTRY, None))
 
 
 def is_forward_running() -> bool:
-    """Meaningful once every root is weak."""
+    """Return whether a module is running. The answer is right once every root is weak."""
     return bool(_STACK) and not _is_weak(_STACK[-1])
 
 
 def depth() -> int:
-    """How many modules are running."""
+    """Return how many modules are running."""
     return sum(not _is_weak(entry) for entry in _STACK)
 
 
@@ -65,14 +66,14 @@ def unwind_to(running: int) -> None:
         _STACK.pop()
 
 
-def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
+def _after_forward(module: nn.Module, args: object, output: object) -> None:
     if output is None and sys.exc_info()[0] is not None and _STACK and _STACK[-1] is module:
         _STACK.pop()
         if "ds_inflight_param_registry" in vars(module):  # The root.
             end_forward(module)
 
 
-def pop_on_error(offload: Any) -> None:
+def pop_on_error(offload: DeepSpeedZeRoOffload) -> None:
     """Hook the modules so that each leaves the stack even when its forward raises.
 
     That happens in every step of non-reentrant checkpointing, which ends a recomputation with an exception.
@@ -82,7 +83,7 @@ def pop_on_error(offload: Any) -> None:
 
 
 def end_forward(model: nn.Module) -> None:
-    """After a forward that raised, stop ZeRO-3 from gathering every parameter that is merely looked at."""
+    """Stop ZeRO-3 from gathering every parameter that is merely looked at, after a forward pass that raised."""
     for module in model.modules():
         if hasattr(module._parameters, "_in_forward"):
             module._parameters._in_forward = False

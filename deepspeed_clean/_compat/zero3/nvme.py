@@ -10,9 +10,10 @@ import tempfile
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.swap_tensor.partitioned_param_swapper import (
     AsyncPartitionedParameterSwapper,
     PartitionedParamStatus,
@@ -20,7 +21,7 @@ from deepspeed.runtime.swap_tensor.partitioned_param_swapper import (
 
 from ... import heap
 
-ParameterSwapper = AsyncPartitionedParameterSwapper
+ParameterSwapper: TypeAlias = AsyncPartitionedParameterSwapper
 
 _FINALIZER = "_deepspeed_clean_finalizer"
 
@@ -40,11 +41,11 @@ def _write_file(path: str | Path, start: int, values: torch.Tensor) -> None:
         file.write(values.cpu().view(torch.uint8).numpy().data)
 
 
-def swapper_of(param: torch.Tensor) -> Any:
+def swapper_of(param: torch.Tensor) -> ParameterSwapper:
     return vars(param).get("nvme_swapper")
 
 
-def is_on_disk(param: Any) -> bool:
+def is_on_disk(param: torch.Tensor) -> bool:
     return (stored := vars(param).get("ds_tensor")) is not None and bool(stored.final_location == "nvme")
 
 
@@ -77,19 +78,19 @@ def mark_in_memory(param: Any) -> None:
         param.ds_tensor.status, param.ds_tensor.final_location = PartitionedParamStatus.AVAILABLE, None
 
 
-def _swappers(params: Iterable[torch.Tensor]) -> list[Any]:
+def swappers_of(params: Iterable[torch.Tensor]) -> list[ParameterSwapper]:
     return list(dict.fromkeys(filter(None, map(swapper_of, params))))
 
 
 def finish_transfers(params: Iterable[torch.Tensor]) -> None:
-    for swapper in _swappers(params):
+    for swapper in swappers_of(params):
         swapper.synchronize_reads()
         swapper.synchronize_writes()
 
 
 def free_buffers_when_unused(params: Iterable[torch.Tensor]) -> None:
-    """A swapper's page-locked buffers come from an allocator that never frees. Have each go with its last view."""
-    for swapper in _swappers(params):
+    """Have each page-locked buffer of a swapper go with its last view. Their allocator never frees."""
+    for swapper in swappers_of(params):
         handle = swapper.aio_read_handle
         for buffer in (swapper.buffers, swapper.partitioned_swap_buffer):
             if buffer is None or not hasattr(handle, "is_pinned") or not handle.is_pinned(buffer):
@@ -114,7 +115,7 @@ def master_file(wrapper: dict[str, Any], flat: Any) -> Path:
 
 
 def optimizer_files(wrapper: dict[str, Any]) -> list[Path]:
-    """An optimizer's master weights, state and gradients on disk. Others may have files in the same folder."""
+    """Return the files of an optimizer's master weights, state and gradients. Others may have some in that folder."""
     swapper = wrapper.get("optimizer_swapper")
     if swapper is None or not swapper.swap_params_info:
         return []
@@ -123,8 +124,8 @@ def optimizer_files(wrapper: dict[str, Any]) -> list[Path]:
     return [path for path in Path(swapper.swap_folder).glob("*.swp") if own.fullmatch(path.name)]
 
 
-def move_files_aside(config: Any) -> None:
-    """A new parameter swapper wipes its folder. Move to safety the shards that other swappers still keep there."""
+def move_files_aside(config: DeepSpeedConfig) -> None:
+    """Move to safety the shards that other swappers keep in a folder which a new parameter swapper will wipe."""
     root = Path(config.zero_config.offload_param.nvme_path).resolve()
     for swapper in heap.instances(ParameterSwapper):
         folder = Path(vars(swapper).get("swap_folder", "/")).resolve()

@@ -1,10 +1,9 @@
 """ZeRO-3 parameters: their shards, their status and their prefetches."""
 
-import functools
-import inspect
 from collections.abc import Iterable, MutableMapping
 from typing import Any
 
+import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero import partition_parameters
@@ -15,16 +14,25 @@ from .. import closures
 from ..pytorch import distributed
 from . import nvme
 
+PrefetchRegistry = MutableMapping[torch.Tensor, Any]  # The handle of each gather that is in flight.
+
 _TRANSPOSED = "_deepspeed_clean_transposed"
+_RELEASE: tuple[int, int, int] = (
+    deepspeed.__version_major__,
+    deepspeed.__version_minor__,
+    deepspeed.__version_patch__,
+)
+# Older releases count on gathers to finish in order, which gloo does not promise. Nothing but the version shows that.
+WAITS_ONLY_FOR_LAST_GATHER = _RELEASE < (0, 19, 8)
 
 
 def is_partitioned(param: torch.Tensor) -> bool:
-    """Whether the parameter has a ZeRO-3 shard, be it gathered at the moment or not."""
+    """Return whether the parameter has a ZeRO-3 shard, be it gathered at the moment or not."""
     return vars(param).get("ds_tensor") is not None
 
 
 def number_of(param: torch.Tensor) -> int | None:
-    """A ZeRO-3 parameter's serial number, which is the same on every rank."""
+    """Return a ZeRO-3 parameter's serial number, which is the same on every rank."""
     return vars(param).get("ds_id")
 
 
@@ -47,12 +55,12 @@ def whole_shape(param: Any) -> torch.Size:
 
 
 def extent(param: Any) -> tuple[int, torch.Size]:
-    """The elements in each rank's shard, and the shape that the shards make up."""
+    """Return the elements in each rank's shard, and the shape that the shards make up."""
     return param.ds_tensor.ds_numel, param.ds_shape
 
 
 def secondary_shard(param: torch.Tensor) -> torch.Tensor | None:
-    """The larger shard that hpZ keeps, so that the backward pass gathers within a node."""
+    """Return the larger shard that hpZ keeps, so that the backward pass gathers within a node."""
     return vars(param).get("ds_secondary_tensor")
 
 
@@ -62,7 +70,7 @@ def shard(param: Any) -> torch.Tensor:
 
 
 def stored(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that has this rank's values: a ZeRO-3 parameter's shard, and any other tensor itself."""
+    """Return the tensor that has this rank's values: a ZeRO-3 parameter's shard, and any other tensor itself."""
     return shard(tensor) if is_partitioned(tensor) else tensor
 
 
@@ -72,7 +80,7 @@ def group_of(param: Any) -> dist.ProcessGroup | None:
 
 
 def replica_groups(params: Iterable[Any]) -> list[Any]:
-    """Under MiCS, the groups of all ranks that train these parameters, and not just of those with one copy."""
+    """Return the groups of all ranks that train these parameters under MiCS, and not just of those with one copy."""
     return list(
         {
             param.ds_process_group or dist.group.WORLD
@@ -82,8 +90,8 @@ def replica_groups(params: Iterable[Any]) -> list[Any]:
     )
 
 
-def initializer(param: Any) -> Any:
-    """The `zero.Init` object that partitioned the parameter."""
+def initializer(param: Any) -> Init:
+    """Return the `zero.Init` object that partitioned the parameter."""
     return next((found for _, found in closures.cells(param.all_gather, 0) if isinstance(found, Init)), None)
 
 
@@ -102,19 +110,22 @@ def is_quantized(param: Any) -> bool:
     return hasattr(param.ds_tensor, "ds_quant_scale")
 
 
-def is_in_memory(param: Any) -> bool:
-    """Whether the shard's values can be used as they lie."""
+def is_in_memory(param: torch.Tensor) -> bool:
+    """Return whether the shard's values can be used as they lie."""
     return not is_quantized(param) and not nvme.is_on_disk(param)
 
 
 def mark_transposed(param: Any) -> None:
-    """ZenFlow transposes matrices before ZeRO-3 partitions them, and turns them back only for each forward pass."""
+    """Note that a shard is transposed.
+
+    ZenFlow transposes matrices before ZeRO-3 partitions them, and turns them back only for each forward pass.
+    """
     if len(param.ds_shape) == 2 and getattr(initializer(param), "module", None) is not None:
         vars(param.ds_tensor)[_TRANSPOSED] = True
 
 
-def is_transposed(param: Any) -> bool:
-    return is_partitioned(param) and _TRANSPOSED in vars(param.ds_tensor)
+def is_transposed(param: torch.Tensor) -> bool:
+    return is_partitioned(param) and _TRANSPOSED in vars(shard(param))
 
 
 def read_shard(param: Any) -> torch.Tensor:
@@ -127,8 +138,8 @@ def read_shard(param: Any) -> torch.Tensor:
     return values.view(-1)
 
 
-def write_shard(param: Any, values: torch.Tensor) -> None:
-    """In place, up to the padding."""
+def write_shard(param: torch.Tensor, values: torch.Tensor) -> None:
+    """Overwrite a shard in place, up to the padding."""
     if nvme.is_on_disk(param):
         nvme.write_shard(param, values)
     else:
@@ -136,18 +147,18 @@ def write_shard(param: Any, values: torch.Tensor) -> None:
 
 
 def drop_secondary_shard(param: torch.Tensor) -> None:
-    """hpZ makes a new one in the next forward pass, as it does after each step."""
+    """Drop hpZ's shard. hpZ makes a new one in the next forward pass, as it does after each step."""
     vars(param)["ds_secondary_tensor"] = None
 
 
-def prefetch_registries(modules: Iterable[nn.Module]) -> list[MutableMapping[Any, Any]]:
-    """The tables that map a parameter in flight to the handle of its gather."""
+def prefetch_registries(modules: Iterable[nn.Module]) -> list[PrefetchRegistry]:
+    """Return the tables that map a parameter in flight to the handle of its gather."""
     found = [vars(module).get("ds_inflight_param_registry") for module in modules]
     # Before 0.16 there is a dictionary of two: one for training and one for evaluation.
     return [each for entry in found if entry for each in (entry.values() if type(entry) is dict else [entry])]
 
 
-def finish_prefetch(param: Any, registries: Iterable[MutableMapping[Any, Any]]) -> None:
+def finish_prefetch(param: Any, registries: Iterable[PrefetchRegistry]) -> None:
     """Wait until a parameter in flight has arrived. Blocks if another rank never started that gather."""
     for registry in registries:
         if param in registry:
@@ -156,27 +167,21 @@ def finish_prefetch(param: Any, registries: Iterable[MutableMapping[Any, Any]]) 
 
 
 def is_gathered_inexactly(param: Any) -> bool:
-    """Whether DeepSpeed rounds or quantizes the parameter when it gathers it."""
+    """Return whether DeepSpeed rounds or quantizes the parameter when it gathers it."""
     rounded = vars(param).get("comm_dtype", param.dtype) != param.dtype
     return bool(rounded or is_quantized(param) or getattr(initializer(param), "quantized_weights", False))
 
 
-def may_still_be_arriving(param: Any) -> bool:
+def may_still_be_arriving(param: torch.Tensor) -> bool:
     group = group_of(param)
-    return group is not None and group.size() > 1 and distributed.is_gloo(group) and waits_only_for_last_gather()
-
-
-@functools.cache
-def waits_only_for_last_gather() -> bool:
-    """Before 0.19 DeepSpeed counts on gathers to finish in order, which gloo does not promise."""
-    try:
-        return "launch_handles[-1].wait()" in inspect.getsource(Init._allgather_params_coalesced)
-    except (AttributeError, OSError):
-        return False
+    return group is not None and group.size() > 1 and distributed.is_gloo(group) and WAITS_ONLY_FOR_LAST_GATHER
 
 
 def forget_users(param: Any) -> None:
-    """DeepSpeed refuses to release a parameter that a module is recorded as using."""
+    """Forget which modules use the parameter.
+
+    DeepSpeed refuses to release a parameter that a module is recorded as using.
+    """
     param.ds_active_sub_modules.clear()
 
 
@@ -193,7 +198,10 @@ def set_shard(param: Any, values: torch.Tensor) -> None:
 
 
 def cut_from_base(param: Any) -> None:
-    """A shard that began as a view keeps its base alive, whatever has been assigned to its `data` since."""
+    """Give the parameter a shard that has no base.
+
+    A shard that began as a view keeps its base alive, whatever has been assigned to its `data` since.
+    """
     old = shard(param)
     if old._base is not None:
         fresh = old.data
@@ -202,7 +210,7 @@ def cut_from_base(param: Any) -> None:
 
 
 def left_gathered(params: Iterable[Any]) -> list[Any]:
-    """Those that are whole, though ZeRO-3 does not mean to keep them so. None may stand for a freed parameter."""
+    """Return the parameters that are whole, though ZeRO-3 does not mean to keep them so. An entry may be None."""
     whole = ZeroParamStatus.AVAILABLE
     return [param for param in params if getattr(param, "ds_status", None) is whole and not param.ds_persist]
 
@@ -211,7 +219,7 @@ def is_persistent(param: Any) -> bool:
     return bool(param.ds_persist)
 
 
-def has_no_replicas(param: Any) -> bool:
+def has_no_replicas(param: torch.Tensor) -> bool:
     """Return whether each element of the parameter rests on one rank only."""
     return is_partitioned(param) and not is_persistent(param) and not replica_groups([param])
 
@@ -221,6 +229,6 @@ def is_in_use(param: Any) -> bool:
 
 
 def stored_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The tensor or its shard, and the scales of a shard that ZeRO++ has quantized."""
+    """Return the tensor or its shard, and the scales of a shard that ZeRO++ has quantized."""
     scales = vars(values := stored(tensor)).get("ds_quant_scale")
     return [values] if scales is None else [values, scales]

@@ -15,9 +15,9 @@ def _patch(deepspeed: ModuleType) -> None:
     if importlib.util.find_spec("deepspeed_clean") is None:
         print(f"deepspeed-clean: not installed for {sys.executable}, so DeepSpeed runs unpatched.", file=sys.stderr)
         return
-    importlib.import_module("deepspeed_clean").patch()
+    importlib.import_module("deepspeed_clean").patch(skip=os.environ.get("DEEPSPEED_CLEAN_SKIP", "").split())
     if mode := os.environ.get("DEEPSPEED_CLEAN_WATCH"):
-        importlib.import_module("deepspeed_clean.watching.automatic").watch_every_engine(remedy=mode == "remedy")
+        importlib.import_module("deepspeed_clean.watching").watch_every_engine(remedy=mode == "remedy")
 
 
 def _start() -> None:

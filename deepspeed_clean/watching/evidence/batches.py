@@ -4,7 +4,6 @@ import sys
 from collections import UserDict
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 import torch
 
@@ -27,15 +26,15 @@ class Batches:
 
     @property
     def shapes(self) -> int:
-        """How many have been seen. It stops counting where the libraries' caches of kernels are full."""
+        """Return how many shapes have been seen. It stops counting where the libraries' caches of kernels are full."""
         return len(self._shapes)
 
     @property
     def graphs(self) -> int:
-        """How many steps' autograd graphs are alive."""
+        """Return how many steps' autograd graphs are alive."""
         return sys.getrefcount(self._token) - self._unattached
 
-    def see_inputs(self, inputs: Any) -> None:
+    def see_inputs(self, inputs: object) -> None:
         shapes = [tensor.shape for tensor in _tensors_in(inputs) if not tensor.is_nested]
         self.size = sum(shape.numel() for shape in shapes)
         self.is_record = 0 < self.largest < self.size
@@ -44,7 +43,7 @@ class Batches:
         if len(self._shapes) < _MOST_SHAPES:
             self._shapes.add(hash(tuple(shapes)))
 
-    def see_outputs(self, outputs: Any) -> None:
+    def see_outputs(self, outputs: object) -> None:
         if self._wants_graph:
             self._wants_graph = not any(autograd.attach_to_graph(each, self._token) for each in _tensors_in(outputs))
 
@@ -52,7 +51,7 @@ class Batches:
         self._wants_graph = True
 
 
-def _tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
+def _tensors_in(value: object, depth: int = 4) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif depth:

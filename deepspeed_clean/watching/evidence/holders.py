@@ -1,11 +1,15 @@
-"""Naming the few variables behind many leaked storages or graphs."""
+"""Naming the few variables behind many leaked storages or graphs, or the container behind other growth."""
 
+import gc
 import re
+import sys
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import Node
 
 from ... import heap
 from ..._compat import autograd, references
@@ -24,6 +28,11 @@ _GENERALIZATIONS = (
     (re.compile(r"(\[\*\])+$"), ""),
 )
 
+_LENGTHS = {id(kind): kind.__len__ for kind in (list, dict, set, deque)}
+_FEWEST_ITEMS = 4
+_ITEMS_WEIGHED = 8
+_PARTS_WEIGHED = 10_000
+
 
 class LeakSource(NamedTuple):
     """One variable, or all garbage."""
@@ -33,7 +42,10 @@ class LeakSource(NamedTuple):
 
 
 def for_storages(found: StorageSet) -> dict[LeakSource, StorageSet]:
-    """The largest storages by holder. The others go with those of the same size, or else with the main holder."""
+    """Return the largest storages by holder.
+
+    The others go with those of the same size, or else with the main holder.
+    """
     by_size = defaultdict(list)
     for key, entry in found.items():
         by_size[entry.nbytes].append(key)
@@ -50,9 +62,9 @@ def for_storages(found: StorageSet) -> dict[LeakSource, StorageSet]:
 
 
 def for_graphs(numbers: range) -> dict[LeakSource, tuple[int, int]]:
-    """By holder, the bytes on the host and on a GPU of the graph nodes with these numbers, and of what they saved."""
+    """Return, by holder, the bytes on the host and on a GPU of these graph nodes and of what they saved."""
     tensors = heap.instances(torch.Tensor)
-    seen: set[Any] = set()
+    seen: set[Node] = set()
     saved: set[int | None] = set()
     sizes = {}
     for tensor in tensors:
@@ -68,11 +80,11 @@ def for_graphs(numbers: range) -> dict[LeakSource, tuple[int, int]]:
     return totals
 
 
-def for_object(thing: Any) -> LeakSource:
+def for_object(thing: object) -> LeakSource:
     return _sources(Search({id(thing): 0}, {}, time.monotonic() + _SECONDS))[0]
 
 
-def _size_of(nodes: list[Any], counted: set[int | None]) -> tuple[int, int]:
+def _size_of(nodes: list[Node], counted: set[int | None]) -> tuple[int, int]:
     host, gpu = len(nodes) * _NODE_BYTES, 0
     for found in (found for node in nodes for _, found in references.of_node(node)):
         if isinstance(found, torch.Tensor) and not isinstance(found, torch.nn.Parameter):
@@ -84,7 +96,7 @@ def _size_of(nodes: list[Any], counted: set[int | None]) -> tuple[int, int]:
     return host, gpu
 
 
-def _sources(search: Search) -> dict[Any, LeakSource]:
+def _sources(search: Search) -> dict[int, LeakSource]:
     holders = search.run(limit=1)
     unknown = Holder(kind="native", path=IN_CPP if search.complete else _NOT_REACHED)
     firsts = {key: found[0] if found else unknown for key, found in holders.items()}
@@ -100,3 +112,40 @@ def _generalize(path: str) -> str:
     for pattern, replacement in _GENERALIZATIONS:
         path = pattern.sub(replacement, path)
     return path
+
+
+def _all_containers() -> dict[int, Any]:
+    everything = gc.get_objects()
+    # The collector does not track a dictionary of strings and bytes, but it tracks what refers to one.
+    everything += gc.get_referents(*everything)
+    found = list(compress(everything, map(_LENGTHS.__contains__, map(id, map(type, everything)))))
+    return dict(zip(map(id, found), found, strict=True))
+
+
+def container_lengths() -> dict[int, int]:
+    """Return the lengths of Python's containers, by id. Searches the heap."""
+    return {key: length for key, each in _all_containers().items() if (length := len(each)) >= _FEWEST_ITEMS}
+
+
+def fastest_growing(earlier: dict[int, int]) -> tuple[Any, int]:
+    """Return the container that has gained the most bytes since then, and about how many. Searches the heap."""
+    grown = [
+        (each, len(each) - earlier[key])
+        for key, each in _all_containers().items()
+        if len(each) > earlier.get(key, 2**63)
+    ]
+    gains = [(each, count * _item_bytes(each)) for each, count in grown if each is not earlier]
+    return max(gains, key=lambda gain: gain[1], default=(None, 0))
+
+
+def _item_bytes(container: Any) -> int:
+    """Return the mean size of the newest items, with their parts."""
+    items = container.values() if type(container) is dict else container
+    queue = list(islice(items if type(container) is set else reversed(items), _ITEMS_WEIGHED))
+    count, seen = len(queue), {}
+    for part in islice(queue, _PARTS_WEIGHED):
+        # Classes, modules and functions lead to the whole program.
+        if id(part) not in seen and not callable(part) and type(part) is not type(sys):
+            seen[id(part)] = sys.getsizeof(part, 0)
+            queue += gc.get_referents(part)[:_PARTS_WEIGHED] if len(queue) < _PARTS_WEIGHED else ()
+    return sum(seen.values()) // max(count, 1)

@@ -9,13 +9,13 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 
-from ..._compat import anatomy, budgets, pytorch
-from ...diagnose import owners
-from ...engines import wrap
+from ..._compat import features, pytorch
+from ...engine.events import wrap
+from ...engine.inventory import Inventory
+from ...engine.view import Engine
 from ...memory import readings
 from ...reports import Peak, Phase, Role
 from .sampling import Device, Sampler
@@ -27,9 +27,9 @@ _SHARE_FOR_READING = 0.2
 
 
 class Peaks:
-    def __init__(self, engine: Any, rank: int, sampler: Sampler) -> None:
-        self._engine, self._rank, self._sampler = weakref.ref(engine), rank, sampler
-        self._allowed = budgets.allowed_bytes(engine)
+    def __init__(self, engine: Engine, rank: int, sampler: Sampler) -> None:
+        self._engine, self._rank, self._sampler = weakref.ref(engine.raw), rank, sampler
+        self._allowed = features.allowed_gathered_bytes(engine.raw)
         self._hooks = ExitStack()
         self._failure: Exception | None = None
         self._phase: Phase = "between steps"
@@ -48,7 +48,7 @@ class Peaks:
             self._record = self._phase, self._step
         self._allocators_peak, self._phase = device.peak_allocated, phase
 
-    def end_step(self, engine: Any) -> None:
+    def end_step(self, engine: Engine) -> None:
         self._step += 1
         if self._step == _FIRST_STEP:
             self._place_probes(engine)
@@ -61,22 +61,22 @@ class Peaks:
     def close(self) -> None:
         self._hooks.close()
 
-    def _place_probes(self, engine: Any) -> None:
-        def after(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _place_probes(self, engine: Engine) -> None:
+        def after(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
             result = original(*args, **kwargs)
             self._hook()
             return result
 
-        for owner, name in budgets.FETCHES if anatomy.stage_of(engine) == 3 else ():
+        for owner, name in features.FETCHES if engine.stage == 3 else ():
             wrap(self._hooks, owner, name, after)
-        for param in anatomy.parameters_stepped(engine):
+        for param in engine.stepped_params:
             if param.requires_grad and param.is_leaf:
                 self._hooks.enter_context(param.register_post_accumulate_grad_hook(self._hook))
-        if pytorch.takes_step_hooks(optimizer := vars(engine).get("basic_optimizer")):
+        if pytorch.takes_step_hooks(optimizer := vars(engine.raw).get("basic_optimizer")):
             self._hooks.enter_context(optimizer.register_step_post_hook(self._hook))
 
     def _hook(self, *_: object) -> None:
-        """It runs in the middle of the training's own calls, which no fault of the watch may end."""
+        """Take a reading in the middle of the training's own calls, which no fault of the watch may end."""
         try:
             self._probe()
         except Exception as error:  # noqa: BLE001 - raised at the next change of phase, where it stops only the watch
@@ -93,15 +93,15 @@ class Peaks:
         elif (started := time.perf_counter()) >= self._next_reading or phase not in self._highest:
             self._highest[phase] = max(self._highest.get(phase, (0, 0)), (self._level(), self._points[phase]))
             cost = time.perf_counter() - started
-            self._next_reading = started + cost / _SHARE_FOR_READING * (cost > _SLOW)
+            self._next_reading = started + (cost / _SHARE_FOR_READING if cost > _SLOW else 0)
 
     def _level(self) -> int:
         return self._sampler.device().allocated if self._sampler.gpu else readings.malloc_bytes() or 0
 
     def _roles(self) -> Counter[Role]:
-        engine, found = self._engine(), Counter[Role]()
-        if engine is not None and (model := anatomy.model_of(engine)) is not None:
-            for entry in owners.inventory_of([model], [engine]).entries.values():
+        raw, found = self._engine(), Counter[Role]()
+        if raw is not None and Engine(raw).record is None:
+            for entry in Inventory(engines=[Engine(raw)]).entries.values():
                 if (entry.place == "device") == bool(self._sampler.gpu):
                     found[entry.role] += entry.nbytes
         return found
@@ -111,7 +111,7 @@ class Peaks:
         return Peak(rank=self._rank, phase=phase, step=step, nbytes=total, roles=roles, allowed=self._allowed)
 
     def highest(self) -> Peak | None:
-        """The GPU's allocator also knows of peaks between two points, and of those in later steps."""
+        """Return the highest peak. The GPU's allocator also knows of those between two points, and in later steps."""
         if self._step <= _FIRST_STEP + 1 or not self._listed:
             return None
         if self._record is not None and (phase := self._record[0]) in self._listed:
@@ -120,5 +120,5 @@ class Peaks:
         return self._peak(phase, _FIRST_STEP + 1, *self._listed[phase])
 
     def now(self) -> Peak:
-        """When memory has run out."""
+        """Return the memory in use at this moment, when it has run out."""
         return self._peak(self._phase, self._step, self._level() if self._sampler.gpu else 0, self._roles())

@@ -9,6 +9,7 @@ import torch
 
 from ..._compat import accelerator, cuda_allocator
 from ...memory import host_buffer, readings
+from ...reports import Point
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 # Counting malloc's bytes walks its free lists, which costs more than all else. So it is done only as often as this
@@ -18,6 +19,10 @@ _AFFORDABLE_SHARE = 0.001
 _VERY_SLOW = 0.001
 _MOST_SKIPPED = 3
 _SHARE_OF_STEPS = 0.2
+
+_MOST_POINTS = 512
+
+Row = tuple[int, ...]  # The fields of a `Point`.
 
 
 class Device(NamedTuple):
@@ -50,7 +55,7 @@ class Sampler:
 
     @property
     def heap_gap(self) -> int:
-        """How many steps have lately had the same reading of the heap."""
+        """Return how many steps have lately had the same reading of the heap."""
         return max(self._last_gap, self._steps - self._counted_at)
 
     def device(self) -> Device:
@@ -59,14 +64,14 @@ class Sampler:
         return Device(*cuda_allocator.device_bytes(self.gpu.index), cuda_allocator.pinned_bytes())
 
     def sample(self, device: Device, graphs: int) -> Sample:
-        """Once in each step."""
+        """Read the counters, once in each step."""
         self._steps += 1
-        most_skipped = max(_MOST_SKIPPED, _SHARE_OF_STEPS * self._steps * self._is_slow)
+        most_skipped = max(_MOST_SKIPPED, _SHARE_OF_STEPS * self._steps if self._is_slow else 0)
         is_due = time.perf_counter() >= self._heap_due or self._steps - self._counted_at > most_skipped
         return self._sample(device, graphs, is_due)
 
     def exact_sample(self, graphs: int = 0) -> Sample:
-        """Reads every counter afresh, whatever it costs."""
+        """Read every counter afresh, whatever it costs."""
         return self._sample(self.device(), graphs, True)
 
     def _sample(self, device: Device, graphs: int, with_heap: bool) -> Sample:
@@ -92,3 +97,27 @@ class Sampler:
         self._heap_due = time.perf_counter() + cost / _AFFORDABLE_SHARE
         self._last_gap, self._counted_at = self._steps - self._counted_at or self._last_gap, self._steps
         self._is_slow = cost > _VERY_SLOW
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._rows: list[Row] = []
+        self._stride = 1
+        self._count = 0
+
+    def add(self, row: Row) -> None:
+        if self._count % self._stride:
+            self._rows[-1] = _highest(self._rows[-1], row)
+        else:
+            if len(self._rows) == _MOST_POINTS:
+                self._rows = list(map(_highest, self._rows[::2], self._rows[1::2]))
+                self._stride *= 2
+            self._rows.append(row)
+        self._count += 1
+
+    def points(self) -> tuple[Point, ...]:
+        return tuple(Point(**dict(zip(Point.model_fields, row, strict=True))) for row in self._rows)
+
+
+def _highest(first: Row, second: Row) -> Row:
+    return tuple(map(max, first, second))

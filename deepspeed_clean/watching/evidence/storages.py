@@ -1,33 +1,32 @@
 """The storages that Python can see at one moment. A set keeps none of them alive."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 
 from ... import heap
-from ..._compat import autograd, partitions, references
-from ...diagnose import owners
-from ...engines import registry
-from ...memory.inventory import Entry, Inventory
+from ..._compat import autograd, partitions, pytorch, references
+from ...engine import registry
+from ...engine.inventory import Entry, Inventory
 from ...reports import Place
 
 StorageSet = dict[int, Entry]
 
 
 def all_tensors() -> list[torch.Tensor]:
-    """Searches the heap."""
+    """Return every tensor. Searches the heap."""
     return heap.instances(torch.Tensor)
 
 
 def take(tensors: list[torch.Tensor] | None = None) -> StorageSet:
-    """Gathered ZeRO-3 parameters have a role; all else is "other"."""
+    """Return the tensors' storages. Gathered ZeRO-3 parameters have a role, and all else is "other"."""
     tensors = all_tensors() if tensors is None else tensors
     inventory = Inventory()
     with torch._C.DisableTorchFunction():
         for param in filter(partitions.is_partitioned, tensors):
             inventory.add("", param, "gathered_parameters")
-        for tensor in tensors:
+        for tensor in filter(pytorch.is_ordinary, tensors):
             inventory.add("", tensor)
             for name, found in references.of_tensor(tensor):
                 if name == ".grad":
@@ -36,8 +35,8 @@ def take(tensors: list[torch.Tensor] | None = None) -> StorageSet:
 
 
 def has_nodes(numbers: range, tensors: list[torch.Tensor]) -> bool:
-    """Whether the graphs of these tensors have a node with one of these numbers."""
-    seen: set[Any] = set()
+    """Return whether the graphs of these tensors have a node with one of these numbers."""
+    seen: set[Node] = set()
     return any(autograd.nodes_made_in(numbers, tensor, seen) for tensor in tensors)
 
 
@@ -54,7 +53,9 @@ def size(found: StorageSet, *places: Place) -> int:
 
 
 def training_state() -> set[int]:
-    """The storages of weights and optimizer state. Some are made late, such as those of a rarely chosen expert."""
-    whole = registry.with_models()
-    entries = owners.inventory_of(whole.values(), list(whole)).entries
+    """Return the storages of weights and optimizer state.
+
+    Some are made late, such as those of a rarely chosen expert.
+    """
+    entries = Inventory(engines=registry.find()).entries
     return {key for key, entry in entries.items() if entry.role in ("weights", "master_weights", "optimizer_state")}

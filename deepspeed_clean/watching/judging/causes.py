@@ -94,5 +94,5 @@ class Cause:
 
     @property
     def key(self) -> tuple[Verdict, str | None]:
-        """The same cause, found again, has the same key. So have the tensors and the graphs of one holder."""
+        """Return a key that is the same when a cause is found again, and for one holder's tensors and graphs."""
         return self.verdict, None if self.kind in (Kind.GARBAGE, Kind.GATHERED) else self.holder

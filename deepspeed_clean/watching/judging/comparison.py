@@ -67,7 +67,7 @@ class Comparison:
         return not (grows or self.keeps_tensors() or self.keeps_graphs())
 
     def keeps_tensors(self) -> bool:
-        """Whether each interval leaves storages behind, and not just in place of older ones as a queue does."""
+        """Return whether each interval leaves storages behind, and not just in place of older ones as a queue does."""
         least = _TENSORS_PER_STEP * self.interval
         return storages.size(self.young(1)) >= least and all(
             len(later.aged) > len(earlier.aged)
@@ -82,14 +82,14 @@ class Comparison:
         return storages.without(self.snapshots[index].storages, self.snapshots[index].aged)
 
     def growing_tensors(self, counter: str) -> float:
-        """Bytes per step by which the tensors that each interval replaces grow, though the batches do not."""
+        """Return the bytes per step by which replaced tensors grow, though the batches do not."""
         if counter not in ("allocated", "heap") or self._has_larger_batches():
             return 0
         sizes = [_tensor_bytes(self.young(index), counter) for index in range(1, len(self.snapshots))]
         return self._rate(counter, [later - earlier for earlier, later in pairwise(sizes)] or sizes)
 
     def unexplained(self, counter: str) -> float:
-        """Bytes per step by which the counter grows beyond the tensors in sight, or 0."""
+        """Return the bytes per step by which the counter grows beyond the tensors in sight, or 0."""
         if counter in ("allocated", "anonymous") and self._has_larger_batches():
             return 0
         gains = []
@@ -103,7 +103,7 @@ class Comparison:
         return self._rate(counter, gains)
 
     def follows_new_shapes(self, per_step: float) -> bool:
-        """Whether growth of the heap at this rate may be a cache of plans, with one for each shape of batch."""
+        """Return whether growth of the heap at this rate may be a cache of plans, with one for each shape of batch."""
         new_shapes = self.snapshots[-1].shapes - self.snapshots[0].shapes
         return per_step * self.interval * INTERVALS <= _PER_NEW_SHAPE * new_shapes
 

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from ... import heap
-from ..._compat import anatomy, module_stack, partitions
-from ...diagnose import owners
-from ...engines import registry
+from ..._compat import module_stack, partitions
+from ...engine import registry
+from ...engine.inventory import named_tensors
+from ...engine.view import Engine
 from ...reports import Phase
 from .causes import Cause, Kind
 
@@ -19,24 +20,22 @@ _STEPS_RUNNING = 8  # Fewer are an evaluation, or a block that the program leave
 
 
 class Gathered:
-    def __init__(self, engine: Any) -> None:
-        self._params: list[weakref.ref[Any]] = []
+    def __init__(self, engine: Engine) -> None:
+        self._params: list[weakref.ref[nn.Parameter]] = []
         self._last_left = self._most = self._first = self._running = self.forwards = self._count = 0
         self._largest: Callable[[], Any] = lambda: None
         self._phase: Phase = "between steps"
         # Other engines' models count too: nothing ever releases the parameters of one that is not stepped.
-        self._follow(
-            [*anatomy.parameters_of(engine), *(p for root in module_stack.models() for p in root.parameters())]
-        )
+        self._follow([*engine.params, *(p for root in module_stack.models() for p in root.parameters())])
 
     def find_parameters(self) -> None:
-        """Also those of models that have no engine. Searches the heap."""
+        """Follow the parameters of models that have no engine too. Searches the heap."""
         self._follow(heap.instances(nn.Parameter))
 
-    def _follow(self, params: list[Any]) -> None:
+    def _follow(self, params: list[nn.Parameter]) -> None:
         self._params = list(map(weakref.ref, dict.fromkeys(filter(partitions.is_partitioned, params))))
 
-    def left(self) -> list[Any]:
+    def left(self) -> list[nn.Parameter]:
         return partitions.left_gathered(map(weakref.ref.__call__, self._params))
 
     def see_forward(self) -> None:
@@ -62,5 +61,5 @@ class Gathered:
         return not self._running
 
     def _names(self) -> str | None:
-        name = owners.named_tensors(registry.with_models().values()).get(self._largest())
-        return name and name + f" and {self._count - 1} more" * (self._count > 1)
+        name = named_tensors(engine.model for engine in registry.find()).get(self._largest())
+        return f"{name} and {self._count - 1} more" if name and self._count > 1 else name

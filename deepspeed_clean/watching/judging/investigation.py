@@ -12,7 +12,7 @@ import psutil
 
 from ..._compat import autograd
 from ...reports import Phase
-from ..evidence import containers, holders, storages
+from ..evidence import holders, storages
 from ..evidence.batches import Batches
 from ..evidence.sampling import Sample, Sampler
 from ..evidence.storages import StorageSet
@@ -24,23 +24,26 @@ _TRACED_STEPS = 8
 _TRACED_PHASES = 40  # Each costs a search of the heap.
 _CONTAINER_STEPS = 4
 _NOTABLE_PLANS = 512 * 2**10  # Bytes per step. Less is usual whenever shapes vary.
+# The search for a container stops training for up to seconds. Usual growth is worth that only once it has added up.
+_WORTH_A_SEARCH = 256 * 2**20
 _COUNTERS = {"device": "allocated", "pinned": "pinned", "host": "heap"}
 
 
-class Change(NamedTuple):
+class PhaseChange(NamedTuple):
     ended: Phase
     started: Phase
 
 
 _Result = TypeVar("_Result")
-Waiting = Generator[None, Change | None, _Result]
+Waiting = Generator[None, PhaseChange | None, _Result]
 
 
 class Investigation:
-    def __init__(self, interval: int, sampler: Sampler, batches: Batches) -> None:
+    def __init__(self, interval: int, sampler: Sampler, batches: Batches, first: Sample) -> None:
+        """`first` is the earliest sample of the run."""
         self.comparison = Comparison(interval)
         self.is_hurried = False  # Training has ended, so it must conclude from what it has.
-        self._interval, self._sampler, self._batches = interval, sampler, batches
+        self._interval, self._sampler, self._batches, self._first = interval, sampler, batches, first
         self._births: dict[int, Phase] = {}
         self._added: dict[str, Counter[Phase]] = defaultdict(Counter)  # By counter, what each phase has added.
 
@@ -93,7 +96,7 @@ class Investigation:
         return window
 
     def _phase_of(self, counter: str) -> Phase | None:
-        """The one phase that adds about as much as a whole step. There is none if activations hide it."""
+        """Return the one phase that adds about as much as a whole step. There is none if activations hide it."""
         added = self._added[counter].copy()
         if added.pop("checkpoint", 0) > self.comparison.growth(counter) / 2 > 0:
             return "checkpoint"
@@ -166,25 +169,32 @@ class Investigation:
 
     def _unexplained(self, explained: float) -> Waiting[list[Cause]]:
         rates = {counter: self.comparison.unexplained(counter) for counter in LEAST}
-        rates = {counter: rate for counter, rate in rates.items() if rate > 2 * explained * (counter != "files")}
+        rates = {
+            counter: rate for counter, rate in rates.items() if rate > (0 if counter == "files" else 2 * explained)
+        }
         kinds = {"allocated": Kind.NATIVE_TENSORS, "files": Kind.PAGE_CACHE}
         causes = [self._cause(kinds[name], name, rates[name], None, None) for name in kinds if name in rates]
         # Python's small objects show only in resident memory.
         if (counter := next((name for name in ("heap", "anonymous") if name in rates), None)) is not None:
+            follows_shapes = self.comparison.follows_new_shapes(rates[counter])
+            is_usual = follows_shapes and rates[counter] < _NOTABLE_PLANS
+            grown = getattr(self.comparison.snapshots[-1].before, counter) - getattr(self._first, counter)
+            if is_usual and grown < _WORTH_A_SEARCH:
+                return causes
             holder, phase = yield from self._container(rates[counter])
             kind = Kind.HEAP if holder or counter == "heap" else Kind.HEAP_GAPS
-            if holder is None and self.comparison.follows_new_shapes(rates[counter]):
-                if rates[counter] < _NOTABLE_PLANS:
+            if holder is None and follows_shapes:
+                if is_usual:
                     return causes
                 kind = Kind.SHAPE_CACHE
             causes.append(self._cause(kind, counter, rates[counter], holder, phase))
         return causes
 
     def _container(self, per_step: float) -> Waiting[tuple[str | None, Phase | None]]:
-        """The holder of a container that explains a good part of the growth, and the phase in which it is filled."""
-        lengths = containers.lengths()
+        """Return the holder of a container that explains much of the growth, and the phase in which it is filled."""
+        lengths = holders.container_lengths()
         yield from self._steps(_CONTAINER_STEPS)
-        container, nbytes = containers.fastest_growing(lengths)
+        container, nbytes = holders.fastest_growing(lengths)
         if nbytes < per_step * _CONTAINER_STEPS / 4:
             return None, None
         holder, length, steps = holders.for_object(container).path, len(container), 0

@@ -40,7 +40,7 @@ class Trend:
         self._windows: dict[int, deque[Window]] = {}
 
     def add(self, sample: Sample) -> list[Rise]:
-        """Returns the rises that end with this step, in the shortest windows first."""
+        """Add a step's sample, and return the rises that end with it, in the shortest windows first."""
         rises: list[Rise] = []
         window = Window(1, sample, sample)
         while (earlier := self._halves.pop(window.steps, None)) is not None:
@@ -58,7 +58,7 @@ class Trend:
                     yield Rise(counter, steps, floors[-1], 2 * least)
 
     def has_stopped(self, counter: str, per_step: float, steps: int) -> bool:
-        """Whether growth at this rate, first seen in windows of this length, no longer fits the latest values."""
+        """Return whether this rate, first seen in windows of this length, no longer fits the latest values."""
         return any(
             max(getattr(window.high, counter) for window in windows) - getattr(windows[0].low, counter)
             < per_step * length / 2

@@ -2,18 +2,24 @@
 
 import gc
 from collections import Counter
-from typing import Any
 
+import torch.distributed as dist
+
+from ..._compat import blocks, partitions, pytorch
+from ...distributed import RankAgreement
+from ...engine.view import Engine
 from ...errors import RankError
 from ...memory import caches
 from ...reports import Action
+from ...shards import zero3
 from ..evidence.sampling import Device, Sample, Sampler
 from ..judging.causes import Cause, Kind
 from ..judging.gathered import Gathered
 from .allocator import AllocatorRemedy
-from .gathered import repartition
 
 _STEPS_BETWEEN = 8  # For what is slow: a full collection, and trimming the heap.
+
+_SECONDS = 10
 
 
 class Remedies:
@@ -49,7 +55,7 @@ class Remedies:
             return
         self._treated[cause.kind] = cause
 
-    def before_forward(self, engine: Any) -> None:
+    def before_forward(self, engine: Engine) -> None:
         if Kind.GATHERED not in self._treated:
             return
         try:
@@ -109,3 +115,29 @@ class Remedies:
         self._record("returned malloc's free pages to the system")
         if before - self._sampler.exact_sample().anonymous < cause.per_step:
             self._give_up(Kind.HEAP_GAPS, "malloc has no free pages to return")
+
+
+def repartition(gathered: Gathered, engine: Engine, refused: set[int | None]) -> bool:
+    """Needs every rank, but waits only briefly. Returns whether it released any parameter, and updates `refused`.
+
+    A rank that alone released a parameter would later gather it alone, and hang. So the ranks agree on each.
+    """
+    left = {partitions.number_of(param): param for param in gathered.left()}
+    refused.intersection_update(left)
+    if left.keys() == refused or pytorch.is_backward_running():
+        return False
+    params, own = list(left.values()), set(engine.params)
+    busy = {param for block in blocks.open_on(params) for param in blocks.parameters_of(block)}
+    # This model is about to start. Another may be in the middle of its forward pass, and calling this one.
+    busy.update(param for param in params if param not in own and partitions.is_in_use(param))
+    ready = [key for key, param in left.items() if param not in busy and zero3.matches_its_shard(param)]
+    groups = filter(None, set(map(partitions.group_of, params)))
+    ranks = {rank for group in groups for rank in dist.get_process_group_ranks(group)}
+    agreement = RankAgreement(ranks, _SECONDS, "watch(remedy=True)", channel="watch/")
+    point = f"forward {gathered.forwards} after step {engine.updates}"
+    agreed = set(agreement.agree(point, ready, lambda each: list(set(ready).intersection(*each.values()))))
+    for number in agreed:
+        zero3.repartition(left[number], write=False)
+    refused.update(left)
+    refused.difference_update(agreed)
+    return bool(agreed)

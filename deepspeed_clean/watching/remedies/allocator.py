@@ -31,7 +31,7 @@ class AllocatorRemedy:
         self._release("to start afresh")
 
     def before_largest_batch(self) -> None:
-        """Such a batch sets the peak, and what the cache holds was cut for smaller ones."""
+        """Release the cache before a batch that sets the peak. What the cache holds was cut for smaller ones."""
         if not self._is_expandable:
             self._release("before the largest batch so far")
 
@@ -70,7 +70,7 @@ def _with(settings: str, expandable: bool) -> str:
 
 
 def _obstacle() -> str | None:
-    """Why expandable segments must not be switched on."""
+    """Return why expandable segments must not be switched on."""
     if torch.cuda.get_allocator_backend() != "native":
         return "the allocator is not PyTorch's own"
     if cuda_allocator.is_expandable():
@@ -81,7 +81,7 @@ def _obstacle() -> str | None:
 
 
 def _new_obstacle() -> str | None:
-    """Those that are cheap enough to look for at every step."""
+    """Return an obstacle of those that are cheap enough to look for at every step."""
     if cuda_allocator.has_shared_memory():
         return "GPU memory is shared with another process"
     return next((f"{name} has a pool of its own" for name in _POOL_LIBRARIES if name in sys.modules), None)

@@ -1,1 +1,0 @@
-"""An engine's state, moved away for a sleep or copied for a snapshot."""

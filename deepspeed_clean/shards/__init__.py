@@ -1,0 +1,1 @@
+"""Where each parameter's values are now, and gathering them. It works on running engines too."""

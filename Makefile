@@ -8,22 +8,24 @@ PYTEST := $(BIN)/pytest -q $(PYTEST_OPTIONS)
 unexport PYTHONDONTWRITEBYTECODE
 export TORCH_EXTENSIONS_DIR ?= $(CURDIR)/.venv/operators
 
+# Many tests wait for a timeout or for another rank, so there is one more worker than there are cores.
+WORKERS ?= $(shell echo $$(($$(nproc) + 1)))
 OLDER_RELEASES ?= 0.16.9 0.18.9
 CORE_TESTS := $(patsubst %,tests/teardown/test_%.py,memory plain_model gathered) tests/fixes/test_no_destroy.py \
-	tests/ranks/test_process_groups.py::test_mics_replicas_decide_together
+	tests/distributed/test_process_groups.py::test_mics_replicas_decide_together
 QUICK_TESTS := $(CORE_TESTS) $(patsubst %,tests/teardown/test_%.py,modes refusals ownership several_engines capacity) \
-	tests/weights/test_live_engine.py tests/weights/test_master.py tests/fixes/test_patch.py tests/engines \
-	tests/reports/test_reports.py tests/memory/test_available.py tests/ranks/test_logging.py tests/test_scope.py \
-	tests/releasing/test_lists_and_modes.py
-NCCL_TESTS := tests/weights tests/moving tests/parking tests/releasing tests/fixes/test_pinned_buffers.py \
-	$(patsubst %,tests/ranks/test_%.py,process_groups out_of_step agreement store) \
+	tests/shards/test_live_engine.py tests/shards/test_master.py tests/fixes/test_patch.py tests/engine \
+	tests/reports/test_reports.py tests/memory/test_available.py tests/distributed/test_logging.py tests/test_scope.py \
+	tests/teardown/test_lists_and_modes.py
+NCCL_TESTS := tests/shards tests/weights tests/sleeping tests/snapshots tests/test_resolve.py tests/fixes/test_pinned_buffers.py \
+	$(patsubst %,tests/distributed/test_%.py,process_groups out_of_step agreement store failed_ranks) \
 	$(patsubst %,tests/teardown/test_%.py,fault_sequences failed_teardown parallelism modes gathered capacity \
-	quantized ownership by_hand)
+	quantized ownership by_hand every_engine lists_and_modes)
 STACKS ?= $(basename $(notdir $(wildcard stacks/*.yml)))
-BENCHMARKS ?= compare "against 81074a1" live_weights roll_back scaling store frameworks growth overhead detection \
+BENCHMARKS ?= compare live_weights roll_back scaling store frameworks growth overhead detection \
 	holders big_heap peaks creep
 
-.PHONY: demo test test-quick test-unfrozen test-releases test-stacks test-nccl test-upstream coverage lint bench
+.PHONY: demo test test-all test-quick test-unfrozen test-releases test-stacks test-nccl test-upstream coverage lint bench
 .PHONY: operators releases
 .PRECIOUS: .stacks/%/ready
 
@@ -31,19 +33,21 @@ demo: .venv/runtime
 	$(BIN)/deepspeed-clean check
 
 test: .venv/dev operators
-	$(PYTEST) -n auto --dist worksteal
+	$(PYTEST) -n $(WORKERS) --dist worksteal
+
+test-all: .venv/dev operators
+	$(PYTEST) -n $(WORKERS) --dist worksteal --all-cases
 
 test-quick: .venv/dev
 	$(PYTEST) -n auto --one-case $(QUICK_TESTS) -k "not (native or hundred or peak or loop)"
 
-# These two run in one process at a low priority, so that beside `make test` they take only the time that it leaves.
 test-unfrozen: .venv/dev
-	GC_FREEZE=0 nice $(PYTEST) --one-case $(CORE_TESTS) -k "not (native or hundred)"
+	GC_FREEZE=0 $(PYTEST) -n auto --one-case $(CORE_TESTS) -k "not (native or hundred)"
 
 test-releases: releases
 	for release in $(OLDER_RELEASES); do \
 		echo "DeepSpeed $$release"; \
-		PYTHONPATH=$(CURDIR)/.releases/$$release nice $(PYTEST) $(CORE_TESTS) \
+		PYTHONPATH=$(CURDIR)/.releases/$$release $(PYTEST) -n auto $(CORE_TESTS) \
 			-k "not (native or fp16 or client or hundred or peak)" || exit; \
 	done
 
@@ -56,8 +60,8 @@ test-stack-%: .stacks/%/ready
 	.stacks/$*/bin/deepspeed-clean check
 	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) $(CORE_TESTS) tests/tools \
 		-k "not (native or client or hundred or peak)"
-	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) --one-case tests/releasing tests/integrations tests/moving tests/parking \
-		-k "not native"
+	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) --one-case tests/test_resolve.py tests/integrations tests/weights \
+		tests/sleeping tests/snapshots tests/teardown/test_every_engine.py tests/teardown/test_lists_and_modes.py -k "not native"
 
 # For a machine with a GPU, in its own environment: the one in .venv has the pinned CPU build of PyTorch.
 test-nccl:
@@ -72,7 +76,7 @@ test-upstream: .venv/dev build/upstream/formatters
 # Tracing holds on to frames, so a few tests of holders fail here.
 coverage: .venv/dev operators
 	rm -rf build/coverage
-	-$(BIN)/coverage run -m pytest -q -n auto --dist worksteal $(PYTEST_OPTIONS)
+	-$(BIN)/coverage run -m pytest -q -n $(WORKERS) --dist worksteal $(PYTEST_OPTIONS)
 	$(BIN)/coverage combine -q
 	$(BIN)/coverage report
 
@@ -86,7 +90,7 @@ bench: .venv/dev
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.tables
 
-operators: .venv/dev
+operators: .venv/runtime
 	$(BIN)/python -m rig.operators
 
 releases: .venv/dev $(OLDER_RELEASES:%=.releases/%/deepspeed)

@@ -1,20 +1,16 @@
-"""Offloading to pinned memory in four ways: the start, the memory, a step and the teardown. Needs a GPU.
-
-The first way is DeepSpeed's default, torn down by an earlier commit of this package.
-"""
+"""Offloading to pinned memory in four ways: the start, the memory, a step and the teardown. Needs a GPU."""
 
 import argparse
 import functools
-import importlib
 import os
 import statistics
-import sys
 
 import torch
 from deepspeed.accelerator import get_accelerator
 
+import deepspeed_clean
+
 from benchmarks import tables
-from benchmarks.against import checkout
 from benchmarks.timing import seconds
 from rig import measure, ranks
 from rig.training import Setup, device
@@ -50,18 +46,10 @@ def join_with(way, rank, world, folder):
     ranks.join(rank, world, folder)
 
 
-def package_in(folder):
-    for name in [name for name in sys.modules if name.partition(".")[0] == "deepspeed_clean"] * bool(folder):
-        del sys.modules[name]
-    sys.path[:0] = [folder] * bool(folder)
-    return importlib.import_module("deepspeed_clean")
-
-
-def one_engine(stage, way, earlier, steps):
-    package = package_in(earlier if way == "Stock" else None)
+def one_engine(stage, way, steps):
     zero = {"overlap_comm": True, "reduce_bucket_size": 5 * 10**7, "allgather_bucket_size": 5 * 10**7}
     setup = Setup(stage, offload="both" if stage == 3 else "optimizer", optimizer="native", zero=zero)
-    package.patch()
+    deepspeed_clean.patch(skip="pinned_buffers" if way == "Stock" else ())
     setup.trained().engine.destroy(full=True)  # It loads the operators and the kernels.
     with device():
         model = setup.model(**SIZE)
@@ -98,21 +86,17 @@ def row(stage, way, found, stock):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--commit", default="81074a1")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--stages", type=int, nargs="+", default=[2, 3])
     parser.add_argument("--steps", type=int, default=7)
     arguments = parser.parse_args()
     rows = [HEADINGS]
-    with checkout(arguments.commit) as earlier:
-        for stage in arguments.stages:
-            found = {}
-            for way in WAYS if arguments.ranks == 1 else ("Stock", OURS):
-                steps, joining = arguments.steps if way in ("Stock", OURS) else 3, functools.partial(join_with, way)
-                found[way] = ranks.run(one_engine, stage, way, earlier, steps, ranks=arguments.ranks, joining=joining)[
-                    0
-                ]
-                rows.append(row(stage, way, found[way], found["Stock"]))
+    for stage in arguments.stages:
+        found = {}
+        for way in WAYS if arguments.ranks == 1 else ("Stock", OURS):
+            steps, joining = arguments.steps if way in ("Stock", OURS) else 3, functools.partial(join_with, way)
+            found[way] = ranks.run(one_engine, stage, way, steps, ranks=arguments.ranks, joining=joining)[0]
+            rows.append(row(stage, way, found[way], found["Stock"]))
     tables.save("pinning", rows, f"{arguments.ranks}-ranks" * (arguments.ranks > 1))
 
 

@@ -25,6 +25,7 @@ def cycles(size, stage, way, count):
         from torch_memory_saver import torch_memory_saver as saver
 
         saver.hook_mode = "torch"
+        saver.retain_cpu_backup = True  # Otherwise each sleep pins its host memory anew.
         region = saver.region(enable_cpu_backup=True)
     with region:
         engine = start(size, stage, offload=False, fused_by_deepspeed=True).engine

@@ -1,4 +1,4 @@
-"""The latest result of each benchmark, in results/. As a command, it writes them into docs/benchmarks.md."""
+"""The latest result of each benchmark, in results/. As a command, it writes them into docs/benchmarks/."""
 
 import datetime
 import importlib.metadata
@@ -14,7 +14,7 @@ import torch
 from deepspeed_clean.reports import format_table
 
 RESULTS = Path(__file__).with_name("results")
-PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
+PAGES = sorted(Path(__file__).parents[1].glob("docs/benchmarks/*.md"))
 
 
 def hardware():
@@ -70,4 +70,5 @@ def filled(page):
 
 
 if __name__ == "__main__":
-    PAGE.write_text(filled(PAGE.read_text()))
+    for page in PAGES:
+        page.write_text(filled(page.read_text()))

@@ -29,7 +29,7 @@ def of_model(model):
 
 
 def of_process():
-    owners = [nn.functional, nn.Module, nn.Linear, nn.Embedding, torch.Tensor]
+    owners = [nn.functional, nn.Module, nn.Parameter, nn.Linear, nn.Embedding, torch.Tensor]
     found = {(owner.__name__, name): id(value) for owner in owners for name, value in vars(owner).items()}
     found = {key: value for key, value in found.items() if key[1] not in ("__slotnames__", "__annotations__")}
     found["module stack", ""] = len(parameter_offload.FWD_MODULE_STACK)

@@ -35,6 +35,9 @@ SYMPTOMS = {
     14: ["torch.equal(param.ds_tensor, values)", "exceeds dimension size"],
     15: ["Offloading is supported only for DeepSpeed FusedAdam"],
     16: ["Expected all tensors to be on the same device"],
+    17: ["the step undid the edit"],
+    18: ["cannot pickle"],
+    19: ["gathered weights are still alive"],
 }
 NEEDS = {3: [2]}
 

@@ -9,6 +9,7 @@ _ENGINE_MODULES = (
     "deepspeed.inference.engine",
     "deepspeed.utils.nvtx",
     "deepspeed_clean._compat.",
+    "deepspeed_clean.fixes.",
 )
 
 

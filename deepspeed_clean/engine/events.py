@@ -116,11 +116,18 @@ def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., object])
         while type(beneath) is FunctionType and beneath in _inactive:  # Or they would pile up, run after run.
             beneath = vars(beneath)["__wrapped__"]
         for slot in slots:
-            if vars(owner).get(slot) is replacement:
+            if vars(owner).get(slot) is installed:
                 setattr(owner, slot, beneath)
 
-    setattr(owner, slots[0], replacement)
+    installed = staticmethod(replacement) if isinstance(original, staticmethod) else replacement
+    setattr(owner, slots[0], installed)
     undo.callback(restore)
+
+
+def override(undo: ExitStack, owner: type, name: str, value: object) -> None:
+    """Give a class an attribute in place of one that it inherits, until `undo` closes."""
+    setattr(owner, name, value)
+    undo.callback(delattr, owner, name)
 
 
 def apply_on_import(undo: ExitStack, name: str, apply: Callable[[ExitStack, Any], None]) -> None:

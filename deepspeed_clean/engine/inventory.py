@@ -84,6 +84,16 @@ class Inventory:
             if (copy := partitions.secondary_shard(param)) is not None:
                 gathered[copy] = names[param]
         self._add_shared(gathered, "gathered_parameters")
+        for param in filter(partitions.is_partitioned, names):
+            self.add_earlier_copies(names[param], param)
+
+    def add_earlier_copies(self, name: str, param: torch.Tensor) -> None:
+        """Add a parameter's gathered copies that ZeRO-3 has released, and that views still keep."""
+        for storage in map(references.revive, partitions.earlier_copies(param)):
+            if storage is not None:
+                self.add(
+                    name, torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage), "gathered_parameters"
+                )
 
     def _add_optimizer(self, engine: Engine, names: Names) -> None:
         for master, params in optimizers.masters(engine.raw):

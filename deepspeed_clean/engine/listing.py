@@ -13,7 +13,7 @@ from torch import nn
 from .._compat import anatomy, parameters, partitions, quantized
 from .._compat.model.slices import Slices
 from ..errors import NoWeightsError, OptionError
-from ..shards import guards
+from ..shards import edits, guards
 from .view import Engine, modules_in
 
 _COMPILED = "_orig_mod"
@@ -169,4 +169,5 @@ def note_writing(tensors: Iterable[torch.Tensor]) -> None:
     written = set(tensors)
     for reader in list(_readers):
         reader.is_outdated |= not written.isdisjoint(reader.tensors)
+    edits.forget(written)
     torch.clear_autocast_cache()

@@ -8,21 +8,30 @@ import deepspeed
 
 from ..errors import OptionError, warn
 from . import (
+    averaged_models,
     backward_release,
     balanced_stack,
     collectable,
     converted_experts,
-    empty_saves,
     failed_start,
+    frozen_layers,
     full_destroy,
     gathered_blocks,
+    master_weights,
     new_engines,
     pinned_buffers,
+    plain_copies,
+    pretrained_saves,
     process_groups,
+    reference_sync,
     repacked_weights,
+    saved_views,
     second_engine,
+    sharded_edits,
+    state_dicts,
     swap_folder,
     trainer_reuse,
+    trainer_saves,
 )
 
 __all__ = ["FIXES", "patch", "patched", "unpatch"]
@@ -38,12 +47,21 @@ _MODULES = (
     failed_start,
     pinned_buffers,
     converted_experts,
-    empty_saves,
     full_destroy,
     gathered_blocks,
     swap_folder,
     repacked_weights,
     trainer_reuse,
+    frozen_layers,
+    master_weights,
+    sharded_edits,
+    state_dicts,
+    pretrained_saves,
+    plain_copies,
+    averaged_models,
+    saved_views,
+    trainer_saves,
+    reference_sync,
 )
 FIXES = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 

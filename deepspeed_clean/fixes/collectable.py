@@ -1,18 +1,24 @@
 """Lets the collector free an engine that nobody refers to any more, with no call to `destroy()`."""
 
 import gc
+import math
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from deepspeed.runtime import engine as engine_module
+from deepspeed.runtime.engine import DeepSpeedEngine
+from torch import nn
 
-from .._compat import coordinator, links, nvme, process
+from .._compat import autograd, coordinator, links, methods, module_stack, nvme, process
 from ..engine import registry
 from ..engine.events import CONSTRUCTION, MethodCall, wrap
 from ..engine.view import Engine, State
+from ..teardown import stored_outputs
 
 _REGISTER = "register_output_backward_hooks"
+_abandoned: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Since the last engine started.
 
 
 def apply(undo: ExitStack) -> None:
@@ -24,6 +30,7 @@ def apply(undo: ExitStack) -> None:
     coordinator.clear_shared_cache()
     wrap(undo, coordinator.Coordinator, "__init__", _construct_coordinator)
     CONSTRUCTION.observe(undo, _around_construction)
+    wrap(undo, DeepSpeedEngine, methods.UPDATE, _update)
     if hasattr(engine_module, _REGISTER):
         wrap(undo, engine_module, _REGISTER, _register_weakly)
 
@@ -31,10 +38,33 @@ def apply(undo: ExitStack) -> None:
 @contextmanager
 def _around_construction(call: MethodCall) -> Iterator[None]:
     # The collector counts objects, not bytes, so left alone it might not run until several engines had piled up.
-    if gc.isenabled() and registry.find(State.RUNNING):
+    if gc.isenabled() and (_detach_old_outputs() or _abandoned):
         gc.collect()
+        if _abandoned:  # That collection may have been the one that found their engines dropped.
+            _abandoned.clear()
+            gc.collect()
     yield
     _loosen(call.engine)
+
+
+def _detach_old_outputs() -> bool:
+    """Return whether any engine is running. One that its model refers to, as with Lightning, is never finalized."""
+    for engine in (running := registry.find(State.RUNNING)):
+        stored_outputs.detach(engine.model, engine.bookkeeping.nodes_before_update)
+    return bool(running)
+
+
+def _update(original: Callable[..., object], raw: DeepSpeedEngine, /, *args: object, **kwargs: object) -> object:
+    Engine(raw).bookkeeping.nodes_before_update = autograd.next_node_number()
+    return original(raw, *args, **kwargs)
+
+
+def _after_engine(reference: Callable[[], nn.Module | None]) -> None:
+    """Detach what a model has kept from a dropped engine, unless something runs the model still."""
+    if (model := reference()) is None or module_stack.is_forward_running() or registry.find(on=model):
+        return
+    if stored_outputs.detach(model, math.inf):
+        _abandoned.add(model)
 
 
 def _loosen(engine: Engine) -> None:
@@ -42,6 +72,9 @@ def _loosen(engine: Engine) -> None:
     links.detach_from_parameters(engine.raw)
     nvme.free_buffers_when_unused(engine.params)
     process.weaken_debug_names()
+    if engine.bookkeeping.finalizer is None and engine.stage:
+        engine.bookkeeping.finalizer = weakref.finalize(engine.raw, _after_engine, weakref.ref(engine.model))
+        engine.bookkeeping.finalizer.atexit = False
 
 
 def _construct_coordinator(

@@ -13,12 +13,17 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+import torch.distributed as dist
+
+from ..distributed import hosts, opening
 from ..engine.events import apply_on_import, wrap
+from ..engine.operation import operation
 from ..engine.view import unreleased
-from ..errors import warn
+from ..errors import RankError, warn
 from ..integrations import accelerate, training_arguments, transformers, trl
 from ..teardown import runner
 from ..teardown.options import validate
+from ..weights import whole
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -46,7 +51,8 @@ def _create_accelerator(original: Callable[..., None], trainer: Trainer, /) -> N
     if trainer.args.deepspeed_plugin is not None:
         accelerate.make_way()
     training_arguments.renew_if_used(trainer.args)
-    original(trainer)
+    with training_arguments.hiding(trainer.args, "auto_find_batch_size"):  # `_attempt` makes it work at ZeRO-3.
+        original(trainer)
 
 
 def _train(original: Callable[..., object], trainer: Trainer, /, *args: object, **kwargs: object) -> object:
@@ -62,8 +68,22 @@ def _train(original: Callable[..., object], trainer: Trainer, /, *args: object, 
 def _attempt(original: Callable[..., object], trainer: Trainer, /, *args: object, **kwargs: object) -> object:
     """Release the last attempt's engine. `auto_find_batch_size` tries again after each out-of-memory error."""
     if trainer.is_deepspeed_enabled:
+        if getattr(trainer, "deepspeed", None) is not None:
+            _check_all_failed_alike()
         _release_main_engines(trainer)
     return original(trainer, *args, **kwargs)
+
+
+def _check_all_failed_alike() -> None:
+    """Needs every rank. A rank that started again alone would pair its collectives with the others' last step."""
+    advice = ", so auto_find_batch_size needs all of them to run out of memory in the same step"
+    with operation("a retry with a smaller batch", whole.TIMEOUT) as call:
+        request = opening.request(call.name, 0, None, filter(None, [dist.group.WORLD]))
+        verdict = call.include(hosts.all_ranks(), advice).agree(opening.TOPIC, request, opening.decide)
+        if not verdict["are_even"]:
+            raise RankError(
+                "The ranks ran out of memory at different points, and are out of step. Use a smaller batch."
+            )
 
 
 def _release_main_engines(trainer: Trainer) -> None:

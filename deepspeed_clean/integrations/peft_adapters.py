@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
 import re
@@ -11,9 +12,10 @@ import weakref
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
 from .._compat import pytorch
 from ..engine import extra_state, listing
@@ -72,9 +74,7 @@ def folder_of(adapter: str, folder: Path) -> Path:
     return folder if adapter == "default" else folder / adapter
 
 
-def saved_weights(
-    model: PeftModel, adapter: str, weights: Sequence[Weight], embeddings: Literal["auto", False]
-) -> list[Weight]:
+def saved_weights(model: PeftModel, adapter: str, weights: Sequence[Weight], embeddings: object) -> list[Weight]:
     """Return an adapter's weights under their names in its file. PEFT chooses them, from tensors without values."""
     config = model.peft_config[adapter]
     refusal = OptionError(
@@ -95,6 +95,22 @@ def saved_weights(
         replace(by_stand_in[id(stand_in)], names=(prefix + listing.without_silent_wrappers(name),))
         for name, stand_in in chosen.items()
     ]
+
+
+def parameters_to_save(model: PeftModel, embeddings: object) -> list[nn.Parameter]:
+    """Return the parameters that `save_pretrained` reads: the adapters' own, and those that PEFT picks beside them."""
+    params = dict(model.named_parameters(remove_duplicate=False))
+    wanted = [param for name, param in params.items() if not set(names_of(model)).isdisjoint(name.split("."))]
+    weights = listing.of(model)
+    for adapter in names_of(model):
+        with contextlib.suppress(OptionError):  # What PEFT computes, it computes from the adapter's own.
+            wanted += [each.tensor for each in saved_weights(model, adapter, weights, embeddings)]
+    return [param for param in dict.fromkeys(wanted) if isinstance(param, nn.Parameter)]
+
+
+def runs_to_save(model: PeftModel) -> bool:
+    """Return whether `save_pretrained` runs a part of the model, as it does the encoder of a learnt prompt."""
+    return any(model.peft_config[adapter].is_prompt_learning for adapter in names_of(model))
 
 
 def files_of(model: PeftModel, weights: Sequence[Weight], stepped: Container[torch.Tensor]) -> dict[str, list[Weight]]:

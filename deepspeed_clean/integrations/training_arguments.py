@@ -5,9 +5,11 @@ A run fills in what was "auto" in their DeepSpeed configuration, and an evaluati
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -53,6 +55,17 @@ def _can_renew(args: TrainingArguments) -> bool:
     """
     is_readable = isinstance(args.deepspeed, dict) or (args.deepspeed and os.path.exists(args.deepspeed))
     return bool(is_readable and hasattr(args, "hf_deepspeed_config"))
+
+
+@contextlib.contextmanager
+def hiding(args: TrainingArguments, flag: str) -> Iterator[None]:
+    """Switch a flag off for this block, in which a new Trainer would refuse to combine it with DeepSpeed."""
+    value = getattr(args, flag)
+    try:
+        setattr(args, flag, value and args.deepspeed_plugin is None)
+        yield
+    finally:
+        setattr(args, flag, value)
 
 
 def set_precision(args: TrainingArguments) -> None:

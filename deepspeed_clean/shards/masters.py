@@ -96,6 +96,30 @@ def take_edits(params: Iterable[nn.Parameter]) -> None:
         _take_edits(master.own_elements(), current)
 
 
+def edited(param: nn.Parameter, master: ShardedTensor) -> torch.Tensor | None:
+    """Return this rank's master weights with the model's edits, or None if there are none."""
+    if partitions.is_partitioned(param):
+        current = zero3.shard_of(param).own_elements()
+    else:
+        current = master.own_part_of(fp8.values_of(param).data)
+    values = master.own_elements()
+    chunks = zip(values.split(_ELEMENTS_AT_ONCE), current.split(_ELEMENTS_AT_ONCE), strict=True)
+    if all(torch.equal(precise.to(rounded.dtype), rounded.to(precise.device)) for precise, rounded in chunks):
+        return None
+    return _take_edits(values.clone(), current)
+
+
+def spans_in(part: optimizers.MasterPart) -> Iterator[tuple[nn.Parameter, range]]:
+    """Yield where each parameter lies in this rank's part of the master weights. Some lie on other ranks."""
+    sizes = [
+        partitions.extent(param)[0] if partitions.is_partitioned(param) else param.numel() for param in part.params
+    ]
+    length = part.flat.numel()
+    first = part.group.rank() * length if part.group else 0
+    for param, size, offset in zip(part.params, sizes, part.offsets or accumulate(sizes, initial=0), strict=False):
+        yield param, range(min(max(offset - first, 0), length), min(max(offset + size - first, 0), length))
+
+
 def with_edits(param: nn.Parameter, master: ShardedTensor) -> ShardedTensor:
     """Return master weights with the model's edits, as after `take_edits`, copied anew at each read."""
 

@@ -76,6 +76,15 @@ def repartition(param: Any, *, write: bool) -> None:
     partitions.drop_gathered_copy(param)
 
 
+def overwrite(param: torch.Tensor, whole: torch.Tensor) -> None:
+    """Give this rank's shards their parts of a whole tensor."""
+    stored = shard_of(param)
+    partitions.write_shard(param, stored.own_part_of(whole).to(stored.dtype))
+    partitions.write_secondary_shard(param, whole)
+    if not partitions.shard(param).is_inference():
+        torch.autograd.graph.increment_version(partitions.shard(param))
+
+
 def replace_shard(param: torch.Tensor, values: torch.Tensor) -> None:
     """Give a resting parameter a new shard in memory, perhaps of another dtype."""
     partitions.set_shard(param, values)

@@ -12,14 +12,7 @@ from ..distributed import RankAgreement, collectives, hosts, opening
 from ..distributed.streams import Synchronization
 from ..engine import support
 from ..engine.operation import Operation
-from ..errors import (
-    DeepSpeedCleanError,
-    DoesNotFitError,
-    NoWeightsError,
-    OptionError,
-    RankError,
-    warn,
-)
+from ..errors import DeepSpeedCleanError, DoesNotFitError, NoWeightsError, OptionError, RankError, warn
 from ..memory import capacity
 from ..reports import Placement
 from ..shards import guards, masters, pending, zero3

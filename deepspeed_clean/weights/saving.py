@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +16,7 @@ from ..distributed import DEFAULT_TIMEOUT, calls, collectives, hosts
 from ..engine import extra_state, support
 from ..engine.listing import Unit
 from ..engine.model import Model
-from ..engine.operation import operation
+from ..engine.operation import Operation, operation
 from ..errors import OptionError, SaveError
 from ..integrations import peft_adapters, peft_merging, pretrained
 from ..resolve import resolve_one
@@ -28,13 +28,14 @@ from .streaming import StreamOptions
 _Named = tuple[str, torch.Tensor]
 
 
-class _Save(NamedTuple):
+class Save(NamedTuple):
     """What goes into the folder."""
 
     units: list[Unit]
     adapters: dict[str, list[str]]  # The names of each adapter's tensors. Empty when a whole model is saved.
     save_configs: Callable[[Path], None]
     extra_states: dict[str, object]
+    may_mix: bool = False  # Whether a model may be put beside an adapter, as `save_pretrained` would.
 
 
 def save_weights(
@@ -60,19 +61,31 @@ def save_weights(
         if is_plain and hosts.rank() != 0:
             calls.wait_for_rank0(call.timeout)
             return
-        has_adapters = peft_adapters.names_of(model.module) and not merge_adapters
-        save = _adapters(model, options) if has_adapters else _whole_model(model, options)
-        planned = streaming.plan(model, save.units, options)
-        collectives.ranks_in(planned.groups())
-        ranks = () if is_plain else hosts.all_ranks()
-        channel = streaming.open_stream(call, "save_weights()", model, ranks, planned, options)
-        try:
-            _write(model, save, planned, path, channel)
-        except OSError as error:
-            raise SaveError(f"The weights could not be saved in {path}: {error}.") from error
-        call.has_changed = True
+        write(call, model, prepare(model, options), path, () if is_plain else hosts.all_ranks(), options)
         if is_plain:
             calls.finish_alone()
+
+
+def prepare(model: Model, options: StreamOptions) -> Save:
+    """Return what is to be saved, or raise if that cannot be done."""
+    has_adapters = peft_adapters.names_of(model.module) and not options.merge_adapters
+    save = _adapters(model, options) if has_adapters else _whole_model(model, options)
+    for weight in (weight for unit in save.units for weight in unit.inputs):
+        if weight.tensor is not None and not pytorch.is_ordinary(fp8.values_of(weight.tensor)):
+            raise OptionError(f"safetensors cannot store {weight.name!r}, which is a {type(weight.tensor).__name__}.")
+    return save
+
+
+def write(call: Operation, model: Model, save: Save, path: Path, ranks: Iterable[int], options: StreamOptions) -> None:
+    """Needs these ranks, of which the first writes."""
+    planned = streaming.plan(model, save.units, options)
+    collectives.ranks_in(planned.groups())
+    channel = streaming.open_stream(call, "save_weights()", model, ranks, planned, options)
+    try:
+        _write(model, save, planned, path, channel)
+    except OSError as error:
+        raise SaveError(f"The weights could not be saved in {path}: {error}.") from error
+    call.has_changed = True
 
 
 def _is_plain(model: Model, timeout: float) -> bool:
@@ -82,7 +95,7 @@ def _is_plain(model: Model, timeout: float) -> bool:
     return guards.is_discarded(model.module) or not any(weight.split for weight in splits.whole_model(model, timeout))
 
 
-def _adapters(found: Model, options: StreamOptions) -> _Save:
+def _adapters(found: Model, options: StreamOptions) -> Save:
     model, weights = found.module, splits.whole_model(found, options.timeout)
     stepped = {param for engine in found.current for param in engine.stepped_params}
     by_adapter = peft_adapters.files_of(model, weights, stepped)
@@ -93,10 +106,10 @@ def _adapters(found: Model, options: StreamOptions) -> _Save:
 
     names = {adapter: [weight.name for weight in saved] for adapter, saved in by_adapter.items()}
     units = stream.units_of(itertools.chain(*by_adapter.values()))
-    return _Save(units, names, save_configs, extra_state.objects_in(model))
+    return Save(units, names, save_configs, extra_state.objects_in(model))
 
 
-def _whole_model(found: Model, options: StreamOptions) -> _Save:
+def _whole_model(found: Model, options: StreamOptions) -> Save:
     model, units = peft_merging.base_model_of(found.module), streaming.units_of(found, options)
     if not options.merge_adapters and pretrained.is_pretrained(model) and peft_merging.has_adapters(model):
         raise OptionError(
@@ -115,7 +128,7 @@ def _whole_model(found: Model, options: StreamOptions) -> _Save:
     states = extra_state.objects_in(model)
     if options.merge_adapters:
         states = {peft_adapters.base_name(name): state for name, state in states.items()}
-    return _Save(pretrained.as_saved(model, named), {}, save_config, states)
+    return Save(pretrained.as_saved(model, named), {}, save_config, states)
 
 
 def _under_each_name(model: torch.nn.Module, unit: Unit, untied: bool) -> list[Unit]:
@@ -125,11 +138,8 @@ def _under_each_name(model: torch.nn.Module, unit: Unit, untied: bool) -> list[U
     return [Unit(unit.inputs, [replace(unit.outputs[0], names=(name,))]) for name in names]
 
 
-def _write(found: Model, save: _Save, planned: Stream, folder: Path, channel: Channel) -> None:
-    agreement, is_writer = channel.agreement, channel.agreement.rank == 0
-    for weight in planned.inputs:
-        if weight.tensor is not None and not pytorch.is_ordinary(fp8.values_of(weight.tensor)):
-            raise OptionError(f"safetensors cannot store {weight.name!r}, which is a {type(weight.tensor).__name__}.")
+def _write(found: Model, save: Save, planned: Stream, folder: Path, channel: Channel) -> None:
+    agreement, is_writer = channel.agreement, channel.agreement.rank == channel.agreement.ranks[0]
     if not (outputs := planned.outputs):
         raise OptionError("This model has no weights to save.")
     metadata = {folders.EXTRA_STATE: extra_state.encode(save.extra_states)} if save.extra_states else {}
@@ -137,7 +147,8 @@ def _write(found: Model, save: _Save, planned: Stream, folder: Path, channel: Ch
     with contextlib.ExitStack() as stack:
         if is_writer:
             stack.enter_context(folders.locked(folder))
-            _check_folder(found, save, folder)
+            if not save.may_mix:
+                _check_folder(found, save, folder)
             files = {
                 str(peft_adapters.folder_of(adapter, Path()) / folders.ADAPTER): names
                 for adapter, names in save.adapters.items()
@@ -159,7 +170,7 @@ def _write(found: Model, save: _Save, planned: Stream, folder: Path, channel: Ch
             draft.commit()
 
 
-def _check_folder(found: Model, save: _Save, folder: Path) -> None:
+def _check_folder(found: Model, save: Save, folder: Path) -> None:
     """Raise if the save would put a model beside an adapter.
 
     `from_pretrained` applies a folder's adapter to its model. Deleting either one could lose the only copy.

@@ -4,7 +4,7 @@ import collections
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,7 @@ from ..shards.gather import Gather, in_step, longest_part
 from ..shards.sharded import ShardedTensor
 from . import splits
 
+T = TypeVar("T")
 Source = ShardedTensor | torch.Tensor
 
 # Two buckets' buffers are in use at a time, and gloo makes one more copy of each.
@@ -129,6 +130,20 @@ def allocate(kinds: Sequence[tuple[torch.Size, torch.dtype]], device: torch.devi
     return [like.new_empty(shape, dtype=dtype) for shape, dtype in kinds]
 
 
+def runs_of(items: Iterable[T], sizes: Iterable[int]) -> Iterator[list[T]]:
+    """Yield the items in runs that fill a bucket each. One that is larger than a bucket is alone."""
+    run: list[T] = []
+    used = 0
+    for item, size in zip(items, sizes, strict=True):
+        if run and used + size > BUCKET_BYTES:
+            yield run
+            run, used = [], 0
+        run.append(item)
+        used += size
+    if run:
+        yield run
+
+
 def units_of(weights: Iterable[Weight]) -> list[Unit]:
     return [Unit([weight], [weight]) for weight in weights]
 
@@ -171,7 +186,7 @@ class Stream:
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
         """Needs every rank of the agreement. One with no device is given nothing. `check` precedes each bucket."""
         agreement, is_split = channel.agreement, any(weight.split for weight in self.inputs)
-        batches = list(self._batches())
+        batches = list(runs_of(self.units, map(self._size_of, self.units)))
         queue = collections.deque(self._bucket(batch, channel, device) for batch in batches)
         try:
             with channel.copier, agreement.attempt("stream the weights"):
@@ -198,18 +213,6 @@ class Stream:
     def _size_of(self, unit: Unit) -> int:
         taken = sum(weight.shape.numel() * self._widened(weight).itemsize for weight in unit.inputs)
         return max(taken, sum(self._as_given(weight).nbytes for weight in unit.outputs))
-
-    def _batches(self) -> Iterator[list[Unit]]:
-        batch: list[Unit] = []
-        used = 0
-        for unit, size in zip(self.units, map(self._size_of, self.units), strict=True):
-            if batch and used + size > BUCKET_BYTES:
-                yield batch
-                batch, used = [], 0
-            batch.append(unit)
-            used += size
-        if batch:
-            yield batch
 
     def _bucket(self, batch: list[Unit], channel: Channel, device: torch.device | None) -> Bucket:
         """Return a batch's bucket. What needs more than a copy is put together on the accelerator."""

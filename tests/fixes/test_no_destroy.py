@@ -132,3 +132,26 @@ def test_checkpointing_grows_the_module_stack_only_without_the_patch(ranks, patc
     depth = len(FWD_MODULE_STACK)
     run.train(3)
     assert (len(FWD_MODULE_STACK) == depth) == patched
+
+
+@pytest.mark.parametrize("refers_to_engine", [False, True])
+@over(Setup(2, offload="optimizer"), Setup(3))
+def test_a_module_that_stores_its_output_does_not_keep_a_dropped_engine(ranks, setup, refers_to_engine):
+    def train():
+        model = setup.model()
+        model.norm.register_forward_hook(lambda module, _, output: setattr(module, "kept", {"all": [(output, 1)]}))
+        run = setup.trained(model)
+        vars(model)["engine"] = run.engine if refers_to_engine else None
+        return weakref.ref(run.optimizer)
+
+    stock = train()
+    deepspeed_clean.patch(skip="collectable")
+    setup.trained()
+    gc.collect()
+    assert stock() is not None
+    deepspeed_clean.patch()
+    optimizer, run = train(), setup.trained()
+    assert optimizer() is None
+    run.model.norm.kept = run.engine(batch())
+    setup.start()  # A graph that is newer than the last update is still wanted.
+    run.engine.backward(run.model.norm.kept)

@@ -168,7 +168,7 @@ def test_folders_go_both_ways_between_an_engine_and_transformers(ranks, tmp_path
 
 
 @two_ranks
-def test_a_trainer_its_checkpoint_and_the_warning_of_empty_saves(ranks, tmp_path):
+def test_a_trainer_takes_the_weights_of_its_checkpoint(ranks, tmp_path):
     deepspeed_clean.patch()
     warnings.simplefilter("error", deepspeed_clean.DeepSpeedCleanWarning)
     trainer = hf.trainer(3, output_dir=tmp_path, save_strategy="steps", save_steps=1)
@@ -184,8 +184,6 @@ def test_a_trainer_its_checkpoint_and_the_warning_of_empty_saves(ranks, tmp_path
     assert not streamed(trainer)["lm_head.weight"].equal(at_first_step["lm_head.weight"])
     load_weights(trainer, tmp_path / "checkpoint-1", reset_optimizer=True)
     assert_equal(training.weights(trainer.model), at_first_step)
-    with pytest.raises(deepspeed_clean.DeepSpeedCleanWarning, match="save_weights"):
-        trainer.model.save_pretrained(tmp_path / "empty")
 
 
 @two_ranks

@@ -33,6 +33,10 @@ _TRAINING = (
 )
 
 
+UPDATE = "_take_model_step"
+BACKWARD_START = "_backward_prologue" if hasattr(DeepSpeedEngine, "_backward_prologue") else "backward"
+
+
 def construction() -> list[Method]:
     kinds = filter(closures.is_deepspeeds, heap.with_subclasses(ENGINE_CLASSES))
     return [Method(kind, "__init__") for kind in kinds if "__init__" in vars(kind)]

@@ -1,5 +1,6 @@
 """DeepSpeed's optimizer wrappers: where they keep master weights, gradients and state, and how to reset those."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +23,9 @@ MASTER_NAMES = _ZERO3, _ZERO12, _BF16, _FUSED, _UNFUSED = (
     "fp32_groups_flat",
     "fp32_groups",
 )
+
+_WEIGHT_BUFFERS = ("fp16_partitioned_groups_flat", "bit16_groups_flat", "bf16_groups_flat", "fp16_groups_flat")
+_COPIES_EARLY = "_can_copy_back_from_cpu_adam"
 
 # The first that matches counts. Patterns, not names, so that a renamed or new buffer usually lands right.
 _PATTERNS: tuple[tuple[str, Role], ...] = (
@@ -77,6 +81,33 @@ def master_parts(wrapper: anatomy.WrapperAttributes) -> Iterator[MasterPart]:
         for index, flat in enumerate(wrapper[name]):
             ranks = wrapper["real_dp_process_group"][index] or dist.group.WORLD
             yield MasterPart(groups[index], flat, ranks, offsets and offsets[index])
+
+
+def weight_buffers(wrapper: anatomy.WrapperAttributes) -> list[torch.Tensor | None]:
+    """Return the flat buffer into which each master part is copied after an update. None: it is on NVMe.
+
+    Under ZeRO-3 the shards view it, and otherwise the parameters do.
+    """
+    if _UNFUSED in wrapper:
+        return [fp8.values_of(param).data.reshape(-1) for group in wrapper["fp16_groups"] for param in group]
+    return next((list(wrapper[name]) for name in _WEIGHT_BUFFERS if wrapper.get(name)), [])
+
+
+def base_optimizers(engine: DeepSpeedEngine) -> list[torch.optim.Optimizer]:
+    """Return the optimizers that DeepSpeed's wrapper hands its master weights to."""
+    found = map(anatomy.wrapper_of(engine).get, ("optimizer", "backup_optimizer"))
+    return [each for each in found if isinstance(each, torch.optim.Optimizer)]
+
+
+@contextlib.contextmanager
+def copying_back_afterwards(engine: DeepSpeedEngine) -> Iterator[None]:
+    """Have ZeRO-3 copy weights to the GPU after the CPU's Adam. Copying meanwhile works only for one flat tensor."""
+    wrapper = anatomy.wrapper_of(engine)
+    try:
+        wrapper[_COPIES_EARLY] = lambda _: False
+        yield
+    finally:
+        del wrapper[_COPIES_EARLY]
 
 
 @functools.cache

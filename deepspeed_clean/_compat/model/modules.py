@@ -133,3 +133,13 @@ def strip(module: nn.Module, *, zero3: bool, leaf: bool, keep: dict[str, object]
     if has_zero3_engine(module):
         state["_parameters"] = pytorch.ParameterTable(module._parameters.items())
         pytorch.shrink_attributes(module)
+
+
+def plain_attributes(state: dict[str, object]) -> dict[str, object]:
+    """Return a module's attributes without an engine's hooks and records. It changes nothing."""
+    stand_in = pytorch.with_own_hooks(state)
+    if not any(map(closures.is_engine_hook, pytorch.hooks_on(stand_in))) and not has_zero3_engine(stand_in):
+        return state
+    pytorch.remove_module_hooks(stand_in, closures.is_engine_hook)
+    strip(stand_in, zero3=False, leaf=False, keep={})
+    return vars(stand_in)

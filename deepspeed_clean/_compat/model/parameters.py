@@ -12,6 +12,7 @@ from ..zero3 import partitions
 _USERS = "_deepspeed_clean_user_attributes"
 
 _FLAT_OPTIMIZER = (
+    "__getstate__",  # From patches/.
     "_hp_mapping",
     "_hp_grad",
     "_dp_group",
@@ -25,7 +26,13 @@ _FLAT_OPTIMIZER = (
 )
 _ZERO12 = ("param_idx_in_group", "grad_accum")
 FLAT_OPTIMIZER_NAMES = (*_FLAT_OPTIMIZER, *_ZERO12)
-_ZERO3_ENGINE = ("_z3_optimizer", "ds_z3_leaf_module", "_ds_z3_eager_fallback_owner")
+_ZERO3_ENGINE = (
+    "_z3_optimizer",
+    "ds_z3_leaf_module",
+    "_ds_z3_eager_fallback_owner",
+    partitions.COPIES,
+    partitions.EDITS,
+)
 
 # ZeRO-3 sets this first, and it is removed last.
 _ZERO3_SIGN = "ds_param_type"
@@ -139,6 +146,15 @@ def _drop(param: torch.Tensor, names: Iterable[str]) -> None:
     state = vars(param)
     for name in filter(state.__contains__, names):
         del state[name]
+
+
+def plain_attributes(param: torch.Tensor, state: dict[str, object]) -> dict[str, object]:
+    """Return a pickled parameter's attributes without DeepSpeed's. It changes nothing."""
+    names = {*FLAT_OPTIMIZER_NAMES} if views_a_flat_buffer(param) else set()
+    if has_zero3_attributes(param):
+        functions = (name for name in _SHARD_FUNCTIONS if closures.is_deepspeeds(state.get(name)))
+        names.update(_SHARD, _ZERO3_ENGINE, functions, (_ZERO3_SIGN, _USERS, "comm_dtype", "comm"))
+    return {**{name: value for name, value in state.items() if name not in names}, **vars(param).get(_USERS, {})}
 
 
 def strip_flat_optimizer(param: torch.Tensor) -> None:

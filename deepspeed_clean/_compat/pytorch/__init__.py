@@ -2,8 +2,9 @@
 
 import gc
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from types import FrameType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -19,6 +20,7 @@ _MODULE_HOOKS = (
 _GRADIENT_HOOKS = ("_post_accumulate_grad_hooks", "_backward_hooks")
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 
+T = TypeVar("T", bound=torch.Tensor)
 ParameterTable = type(nn.Module()._parameters)  # An OrderedDict before PyTorch 2.5.
 
 
@@ -30,6 +32,10 @@ def children_of(module: nn.Module) -> list[nn.Module]:
 def parameters_of(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
     """Return the modules' own parameters, each once."""
     return list(dict.fromkeys(p for module in modules for p in module._parameters.values() if p is not None))
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: param for name, param in module._parameters.items() if param is not None}
 
 
 def buffers_of(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
@@ -92,6 +98,39 @@ def with_methods(module: nn.Module, **methods: Callable[..., object]) -> object:
     stand_in = object.__new__(type(module))
     vars(stand_in).update(vars(module), **methods)
     return stand_in
+
+
+def with_contents(module: nn.Module, children: dict[str, nn.Module], buffers: dict[str, torch.Tensor]) -> object:
+    """Return a stand-in with the module's attributes, and with these children and buffers in place of its own."""
+    stand_in = object.__new__(type(module))
+    vars(stand_in).update(vars(module), _modules=children, _buffers=buffers)
+    return stand_in
+
+
+def is_module_state(state: object) -> bool:
+    return isinstance(state, dict) and "_parameters" in state and "_backward_hooks" in state
+
+
+def with_own_hooks(state: Mapping[str, Any]) -> nn.Module:
+    """Return a module with these attributes, from which hooks can be removed without touching the original's."""
+    module = object.__new__(nn.Module)
+    vars(module).update(state)
+    vars(module).update({name: state[name].copy() for name in (*_MODULE_HOOKS, *_HOOK_FLAGS) if name in state})
+    return module
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return how often the tensor has been changed in place, other than through its `data`."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def without_subclasses() -> AbstractContextManager[object]:
+    """Return a block in which operations treat subclasses of `Tensor` as plain tensors."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def without_storage(kind: type[T], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> T:
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)  # type: ignore[return-value,arg-type,unused-ignore]
 
 
 def shrink_attributes(thing: torch.Tensor | nn.Module) -> None:

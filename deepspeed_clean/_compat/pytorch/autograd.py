@@ -53,6 +53,10 @@ def next_node_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def nodes_made_in(numbers: range, tensor: torch.Tensor, seen: set[Node]) -> list[Node]:
     """Return the nodes with these numbers behind a tensor, apart from those seen. It adds to `seen`."""
     found, stack = [], [node_of(tensor)]

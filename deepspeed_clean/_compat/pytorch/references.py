@@ -61,6 +61,13 @@ def saved_by(node: object) -> Iterator[tuple[str, Any]]:
             yield from ((name.removeprefix(_SAVED), each) for each in (saved if type(saved) is tuple else (saved,)))
 
 
+def plainly_saved_by(node: object) -> Iterator[tuple[Any, torch.Tensor]]:
+    """Yield the slots that no hook has packed, each with its tensor. PyTorch shows those from release 2.7 on."""
+    for _, saved in saved_by(node):
+        if getattr(saved, "unpack_hook", None) is None and (tensor := getattr(saved, "data", None)) is not None:
+            yield saved, tensor
+
+
 def of_node(node: Any) -> Iterator[tuple[str, Any]]:
     name = type(node).__name__
     with contextlib.suppress(RuntimeError):  # The graph is gone, and only its `ctx` object is left.

@@ -84,6 +84,11 @@ def _used_by(module: nn.Module) -> set[nn.Parameter]:
     return set(partitioned_param_coordinator.iter_params(module, recurse=z3_leaf_module(module)))
 
 
+def fetched_for(module: nn.Module) -> list[nn.Parameter]:
+    """Return the parameters that ZeRO-3 gathers for both passes of this module. It has none inside a leaf module."""
+    return list(_used_by(module)) if "pre_bwd_fn" in vars(module) else []
+
+
 def end_holds_on(module: nn.Module, offload: DeepSpeedZeRoOffload) -> None:
     """Let go of a module's frozen weights after its backward pass.
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from .. import closures
 from ..pytorch import distributed
@@ -16,6 +17,8 @@ from . import nvme
 
 PrefetchRegistry = MutableMapping[torch.Tensor, Any]  # The handle of each gather that is in flight.
 
+RELEASES = "_partition"  # The method of `zero.Init` through which every gathered copy is dropped.
+COPIES, EDITS = "_deepspeed_clean_copies", "_deepspeed_clean_edits"
 _TRANSPOSED = "_deepspeed_clean_transposed"
 _RELEASE: tuple[int, int, int] = (
     deepspeed.__version_major__,
@@ -232,3 +235,34 @@ def stored_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Return the tensor or its shard, and the scales of a shard that ZeRO++ has quantized."""
     scales = vars(values := stored(tensor)).get("ds_quant_scale")
     return [values] if scales is None else [values, scales]
+
+
+def is_placeholder(tensor: torch.Tensor) -> bool:
+    """Return whether this is a ZeRO-3 parameter that does not have its values at the moment."""
+    return is_partitioned(tensor) and not is_gathered(tensor)
+
+
+def set_gathered_copy(param: Any, whole: torch.Tensor) -> None:
+    param.data, param.ds_status = whole, ZeroParamStatus.AVAILABLE
+
+
+def gather_now(param: Any) -> None:
+    """Needs the ranks of its group. Gathers the parameter as ZeRO-3 does one that a forward pass did not announce."""
+    param.all_gather()
+
+
+def write_secondary_shard(param: torch.Tensor, whole: torch.Tensor) -> None:
+    if (stored := secondary_shard(param)) is not None:
+        start = initializer(param).rank_in_group * len(stored)
+        values = whole.reshape(-1)[start : start + len(stored)]
+        stored.data[: len(values)] = values
+
+
+def note_gathered_copy(param: torch.Tensor) -> None:
+    """Remember the storage of a gathered parameter, which a view can keep after ZeRO-3 has released it."""
+    others = [each for each in earlier_copies(param) if each.cdata != param.untyped_storage()._cdata]
+    vars(param)[COPIES] = [*others, StorageWeakRef(param.untyped_storage())]
+
+
+def earlier_copies(param: torch.Tensor) -> list[StorageWeakRef]:
+    return [each for each in vars(param).get(COPIES, ()) if not each.expired()]

@@ -26,6 +26,7 @@ def take(tensors: list[torch.Tensor] | None = None) -> StorageSet:
     with torch._C.DisableTorchFunction():
         for param in filter(partitions.is_partitioned, tensors):
             inventory.add("", param, "gathered_parameters")
+            inventory.add_earlier_copies("", param)
         for tensor in filter(pytorch.is_ordinary, tensors):
             inventory.add("", tensor)
             for name, found in references.of_tensor(tensor):

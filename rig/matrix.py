@@ -27,7 +27,9 @@ def _covering(cases):
         chosen.append(best := max(left, key=lambda case: len(left[case])))
         covered = left.pop(best)
         left = {case: pairs - covered for case, pairs in left.items()}
-    return chosen[: sample.args[0]] if sample else chosen
+    if sample is None:
+        return chosen
+    return chosen[: sample.args[0]] + [case for case in cases if any(part in case.name for part in sample.args[1:])]
 
 
 def covering(items):

@@ -29,7 +29,6 @@ def train():
 
 
 @pytest.mark.parametrize(("plant", "path"), PLANTED, ids=[plant.__name__ for plant, _ in PLANTED])
-@pytest.mark.sample(2)
 def test_a_planted_holder_is_named_and_nothing_else(train, plant, path):
     assert holders_after(plant, train) == [path]
 

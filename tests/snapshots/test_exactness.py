@@ -37,7 +37,7 @@ SETUPS = [
 
 
 @pytest.mark.parametrize(("ranks", "setup"), SETUPS, ids=str)
-@pytest.mark.sample(1)
+@pytest.mark.sample(1, "none")
 def test_before_the_first_step_in_the_middle_of_one_and_after_some(ranks, setup):
     deepspeed_clean.patch()  # For several hpZ models.
     setup = dataclasses.replace(setup, extra=setup.extra | {"gradient_accumulation_steps": 2})

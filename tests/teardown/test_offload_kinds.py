@@ -60,7 +60,7 @@ def zenflow(stage, overlap):
 
 @pytest.mark.parametrize("patched", [False, True])
 @over(zenflow(2, False), zenflow(2, True), zenflow(3, False))
-@pytest.mark.sample(1)
+@pytest.mark.sample(1, "size1-True")
 def test_zenflow(ranks, setup, patched):
     if patched:
         deepspeed_clean.patch()

@@ -165,3 +165,17 @@ def test_a_users_attributes_stay_though_deepspeed_has_those_names(ranks, setup, 
     assert vars(model.gain) == {name: value for name, value in ON_PARAMETERS.items() if name not in lost}
     assert vars(model.frozen.bias) == {"grad_accum": 1}
     assert on_modules.items() <= vars(model.norm).items()
+
+
+def test_a_view_whose_graph_cannot_be_read_does_not_stop_a_teardown(ranks):
+    run, base = Setup(2).trained(), torch.ones(3, requires_grad=True)
+    unfinished, expected = run.engine(batch()), weights(run.model)  # Its graph makes teardown look at every tensor.
+    with torch.no_grad():
+        view = base[1:]
+        base += 1
+    with pytest.raises(RuntimeError, match="no_grad"):
+        _ = view.grad_fn
+    deepspeed_clean.release(run.engine)
+    assert_weights(run.model, expected)
+    with pytest.raises(deepspeed_clean.DestroyedError):
+        unfinished.backward()

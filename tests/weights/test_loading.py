@@ -73,7 +73,7 @@ def assert_as_new(start, weights, **sizes):
     ],
     ids=str,
 )
-@pytest.mark.sample(4)
+@pytest.mark.sample(3, "zero0-fp16", "none")
 def test_with_a_reset_the_losses_are_those_of_a_new_engine(ranks, setup):
     if "zero_hpz_partition_size" in setup.zero:
         deepspeed_clean.patch()  # For a second such model.

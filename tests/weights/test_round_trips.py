@@ -108,7 +108,7 @@ class Trip:
 
 
 @pytest.mark.parametrize(("ranks", "seed"), [(1 + seed % 5 // 4, seed) for seed in SEEDS])
-@pytest.mark.sample(4)
+@pytest.mark.sample(3, "1-0]")
 def test_round_trips(ranks, seed, tmp_path):
     warnings.simplefilter("ignore")
     in_small_pieces(file=100_000)

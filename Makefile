@@ -17,7 +17,10 @@ QUICK_TESTS := $(CORE_TESTS) $(patsubst %,tests/teardown/test_%.py,modes refusal
 	tests/shards/test_live_engine.py tests/shards/test_master.py tests/fixes/test_patch.py tests/engine \
 	tests/reports/test_reports.py tests/memory/test_available.py tests/distributed/test_logging.py tests/test_scope.py \
 	tests/teardown/test_lists_and_modes.py
+LIVE_TESTS := $(patsubst %,tests/fixes/test_%.py,edits whole_copies frozen_layers saved_views live_model) \
+	tests/integrations/test_running_trainers.py
 NCCL_TESTS := tests/shards tests/weights tests/sleeping tests/snapshots tests/test_resolve.py tests/fixes/test_pinned_buffers.py \
+	$(LIVE_TESTS) \
 	$(patsubst %,tests/distributed/test_%.py,process_groups out_of_step agreement store failed_ranks) \
 	$(patsubst %,tests/teardown/test_%.py,fault_sequences failed_teardown parallelism modes gathered capacity \
 	quantized ownership by_hand every_engine lists_and_modes)
@@ -61,7 +64,7 @@ test-stack-%: .stacks/%/ready
 	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) $(CORE_TESTS) tests/tools \
 		-k "not (native or client or hundred or peak)"
 	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) --one-case tests/test_resolve.py tests/integrations tests/weights \
-		tests/sleeping tests/snapshots tests/teardown/test_every_engine.py tests/teardown/test_lists_and_modes.py -k "not native"
+		$(LIVE_TESTS) tests/sleeping tests/snapshots tests/teardown/test_every_engine.py tests/teardown/test_lists_and_modes.py -k "not native"
 
 # For a machine with a GPU, in its own environment: the one in .venv has the pinned CPU build of PyTorch.
 test-nccl:

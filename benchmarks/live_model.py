@@ -17,6 +17,8 @@ from rig import measure, ranks
 from rig.measure import MIB
 from rig.training import Setup, device, step
 
+PRECISION, ITEMSIZE = ("bf16", 2) if ranks.HAS_GPU else ("fp32", 4)  # Many CPUs only emulate bf16.
+SAVED = (2048, 18) if ranks.HAS_GPU else (1280, 12)  # The width and layers of a model of more than one file.
 LEAN = ("max_live_parameters", "max_reuse_distance", "prefetch_bucket_size", "param_persistence_threshold")
 
 
@@ -35,7 +37,9 @@ def cost(stage, offload, arguments):
         "allgather_bucket_size": 5 * 10**8,
         "stage3_param_persistence_threshold": 10**5,
     }
-    setup = Setup(stage, offload=offload, optimizer="native" if offload or ranks.HAS_GPU else "configured", zero=zero)
+    setup = Setup(
+        stage, PRECISION, offload=offload, optimizer="native" if offload or ranks.HAS_GPU else "configured", zero=zero
+    )
     engine = setup.start(llama(arguments.width, arguments.layers)).engine
     tokens = torch.randint(arguments.width, (4, arguments.tokens // 4), device=device())
 
@@ -66,8 +70,8 @@ def held_by_experts(patched, width):
     sizes = {"hidden_size": width, "moe_intermediate_size": width // 2, "num_experts": 8, "num_experts_per_tok": 4}
     small = {"vocab_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 8}
     model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, **small))
-    total = 2 * sum(param.numel() for param in model.parameters())
-    engine = Setup(3, zero={f"stage3_{name}": 0 for name in LEAN}).start(model).engine
+    total = ITEMSIZE * sum(param.numel() for param in model.parameters())
+    engine = Setup(3, PRECISION, zero={f"stage3_{name}": 0 for name in LEAN}).start(model).engine
     tokens = torch.arange(16, device=device())[None]
     for _ in range(2):
         start = measure.settled()
@@ -78,11 +82,16 @@ def held_by_experts(patched, width):
     return total, held
 
 
-def peak_of_checkpoint(patched, stage, folder, arguments):
+def peak_of_checkpoint(patched, stage, folder):
     if patched:
         deepspeed_clean.patch()
     trainer = hf.trainer(
-        stage, lambda: llama(arguments.width, arguments.layers), max_steps=1, output_dir=folder, save_only_model=True
+        stage,
+        lambda: llama(*SAVED),
+        max_steps=1,
+        output_dir=folder,
+        save_only_model=True,
+        bf16=ranks.HAS_GPU,
     )
     trainer.train()
     measure.settled()
@@ -96,7 +105,11 @@ def peak_of_checkpoint(patched, stage, folder, arguments):
     time = seconds(lambda: trainer._save_checkpoint(trainer.model_wrapped, None))
     done.set()
     thread.join()
-    return 2 * trainer.model.num_parameters(), max(levels) - levels[0], time
+    return (
+        ITEMSIZE * sum(getattr(p, "ds_numel", p.numel()) for p in trainer.model.parameters()),
+        max(levels) - levels[0],
+        time,
+    )
 
 
 def memory(arguments):
@@ -109,7 +122,7 @@ def memory(arguments):
         found = []
         for patched in (False, True):
             with tempfile.TemporaryDirectory() as folder:
-                found.append(ranks.run(peak_of_checkpoint, patched, stage, folder, arguments, ranks=2))
+                found.append(ranks.run(peak_of_checkpoint, patched, stage, folder, ranks=2))
         for rank, results in enumerate(zip(*found, strict=True)):
             cells = (f"{peak / MIB:,.0f}" + (f" in {time:.1f} s" if rank == 0 else "") for _, peak, time in results)
             rows.append(
@@ -121,7 +134,7 @@ def memory(arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["step", "memory"])
-    for name, default in {"width": (512, 2048), "layers": (8, 18), "tokens": (256, 8192), "pairs": (5, 5)}.items():
+    for name, default in {"width": (512, 2048), "layers": (8, 18), "tokens": (256, 8192), "pairs": (3, 5)}.items():
         parser.add_argument(f"--{name}", type=int, default=default[ranks.HAS_GPU])
     arguments = parser.parse_args()
     if "step" in arguments.parts:

@@ -1,23 +1,27 @@
 """The code in the docs runs, their tables are the saved results, and their links lead somewhere."""
 
+import copy
 import json
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
+import deepspeed
 import pytest
+import torch
 
 import deepspeed_clean
 from deepspeed_clean.fixes import FIXES
 
 from benchmarks import tables
 from rig import refusals
-from rig.training import Setup
+from rig.training import Setup, assert_weights, weights
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 QUOTING = sorted(ROOT.glob("docs/frameworks/[a-z]*.md"))  # Their code is taken from examples that the tests run.
+RUNNING = ROOT / "docs/running.md"
 
 
 def snippets(page):
@@ -52,7 +56,7 @@ def test_a_frameworks_page_quotes_its_example(page):
         pytest.param(snippet, id=f"{page.stem}-{number}")
         for page in PAGES
         for number, snippet in enumerate(snippets(page))
-        if page not in QUOTING
+        if page not in (*QUOTING, RUNNING)
     ],
 )
 def test_a_snippet_runs_and_does_its_job(ranks, tmp_path, snippet):
@@ -79,6 +83,21 @@ def test_a_snippet_runs_and_does_its_job(ranks, tmp_path, snippet):
         assert variables["steps_taken"] == [run.steps + 2]
         return
     assert is_done or variables["watch"].report().verdict == "live-tensors"
+
+
+@pytest.mark.parametrize("ranks", [2])
+def test_the_recipes_for_a_running_model_do_at_zero3_what_they_do_to_a_plain_one(ranks):
+    deepspeed_clean.patch()
+    run, reference = Setup(3).trained(), Setup(3, optimizer="none").start(seed=1)
+    twins = {"model": copy.deepcopy(run.model), "reference": copy.deepcopy(reference.model)}
+    before = weights(run.model)
+    for models in (twins, {"model": run.model, "reference": reference.model}):
+        variables = {"torch": torch, "deepspeed": deepspeed, **models}
+        variables["train_step"] = lambda model=models["model"]: model.gain.data.add_(1)
+        exec("\n".join(snippets(RUNNING)), variables)
+    assert weights(run.model)["gain"] > before["gain"]
+    assert_weights(twins["model"], weights(run.model))
+    assert_weights(twins["reference"], weights(reference.model))
 
 
 def test_the_benchmarks_tables_are_the_saved_results():

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 _ROW = 2**19 - 1
-_MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x27BB2EE687B0B0FD)
+_ODD = 0x2545F4914F6CDD1D
 
 
 def of(tensors: Iterable[torch.Tensor]) -> int:
@@ -18,7 +18,7 @@ def of(tensors: Iterable[torch.Tensor]) -> int:
     if not pieces:
         return 0
     width, column = min(sum(map(len, pieces)), _ROW), 0
-    sums = torch.arange(width, dtype=torch.int64, device=pieces[0].device).mul_(_MULTIPLIERS[0])
+    sums = torch.arange(width, dtype=torch.int64, device=pieces[0].device).mul_(_ODD)
     for piece in pieces:
         head, rest = piece[: width - column], piece[width - column :]
         rows, left = divmod(len(rest), width)
@@ -28,9 +28,8 @@ def of(tensors: Iterable[torch.Tensor]) -> int:
         if left:
             sums[:left].add_(rest[-left:])
         column = (column + len(piece)) % width
-    for multiplier in _MULTIPLIERS:  # In a plain sum, two flipped signs would cancel.
-        sums.bitwise_xor_(sums >> 29).mul_(multiplier)
-    return int(sums.sum())
+    sums.bitwise_xor_(sums >> 29).mul_(_ODD)  # In a plain sum, two flipped signs would cancel.
+    return int(sums.bitwise_xor_(sums >> 31).sum())
 
 
 def _words(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -6,6 +6,7 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.ops.op_builder import AsyncIOBuilder
 from torch import nn
 
 import deepspeed_clean
@@ -17,6 +18,7 @@ from rig.moving import assert_equal, streamed
 from rig.ranks import from_all
 from rig.setups import EVERY, over, two_ranks, zero2_and_zero3
 from rig.training import Setup, masters, weights
+from tests.teardown import test_nvme
 
 
 def in_a_block(param, new):
@@ -233,3 +235,15 @@ def test_a_compiled_function_still_takes_parameters_data(ranks):
     with torch.no_grad():
         layer.bias.sub_(1)
     torch.testing.assert_close(found, function(torch.ones(3)))
+
+
+@two_ranks
+def test_an_edit_and_a_freeze_with_everything_on_nvme(ranks, tmp_path):
+    if not AsyncIOBuilder().is_compatible():
+        pytest.skip("needs libaio and its headers")
+    deepspeed_clean.patch()
+    run = test_nvme.on_nvme(tmp_path).trained(**test_nvme.ON_DISK)
+    run.model.layers[0].weight.data.fill_(0.5)
+    run.model.layers[0].requires_grad_(False)
+    run.train(1)
+    assert (weights(run.model)["layers.0.weight"] == 0.5).all()

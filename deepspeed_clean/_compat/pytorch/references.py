@@ -62,7 +62,7 @@ def saved_by(node: object) -> Iterator[tuple[str, Any]]:
 
 
 def plainly_saved_by(node: object) -> Iterator[tuple[Any, torch.Tensor]]:
-    """Yield the slots that no hook has packed, each with its tensor. PyTorch shows those from release 2.7 on."""
+    """Yield the slots that no hook has packed, each with its tensor. Older releases of PyTorch show none."""
     for _, saved in saved_by(node):
         if getattr(saved, "unpack_hook", None) is None and (tensor := getattr(saved, "data", None)) is not None:
             yield saved, tensor

@@ -23,7 +23,7 @@ from . import hosts
 from .deadlines import GRACE, SHORT_WAIT, Task, poll
 from .protocol import LONGEST_REASON, Message, RankFailedError
 
-_FINISHED = "Rank 0 has finished this call without the others, on a model that has no engine."
+FINISHED = "Rank 0 has finished this call without the others: it had all the weights."
 
 
 @dataclass
@@ -79,7 +79,7 @@ def note_meeting(calls: Sequence[Call], meeting: str, ranks: Sequence[int]) -> N
 
 def finish_alone() -> None:
     """Say that rank 0 has done this call's work, for any rank that waits for it now or later."""
-    _end(current()[-1], _FINISHED)
+    _end(current()[-1], FINISHED)
 
 
 def wait_for_rank0(timeout: float) -> None:
@@ -89,7 +89,7 @@ def wait_for_rank0(timeout: float) -> None:
     if not (task.wait(timeout + GRACE) and (task.error or task.result())):
         raise RankError(f"Rank 0 did not finish {call.name} within the timeout of {timeout:g} s.")
     # Rank 0 often hosts the store, and may have ended after its work.
-    if not isinstance(task.error, dist.DistError) and task.result() != _FINISHED:
+    if not isinstance(task.error, dist.DistError) and task.result() != FINISHED:
         raise RankFailedError(task.result())
 
 

@@ -1,6 +1,5 @@
 """The typed view of an engine. It reads the engine anew each time, since without `patch()` that changes unseen."""
 
-import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -55,8 +54,7 @@ class Bookkeeping:
     weights_after_update: object = None  # Enough to tell whether they have been edited since.
     frozen_at_start: list[nn.Parameter] = field(default_factory=list)
     frozen_in_backward: set[nn.Parameter] | None = None  # In every pass since the last update. None: there was none.
-    nodes_before_update: int = 0  # The number of the first autograd node after the last update.
-    finalizer: "weakref.finalize[..., DeepSpeedEngine] | None" = None
+    first_nodes: dict[str, int] = field(default_factory=dict)  # In autograd, after the last "update" and "forward".
     forced_state: State | None = None
     is_copy: bool = False
     observers: dict[object, list[Callable[..., object]]] = field(default_factory=dict)  # By event.

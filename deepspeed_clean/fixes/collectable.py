@@ -1,17 +1,17 @@
 """Lets the collector free an engine that nobody refers to any more, with no call to `destroy()`."""
 
 import gc
-import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from deepspeed.runtime import engine as engine_module
 from deepspeed.runtime.engine import DeepSpeedEngine
 from torch import nn
 
-from .._compat import autograd, coordinator, links, methods, module_stack, nvme, process
+from .._compat import autograd, coordinator, links, methods, nvme, process
 from ..engine import registry
 from ..engine.events import CONSTRUCTION, MethodCall, wrap
 from ..engine.view import Engine, State
@@ -31,6 +31,7 @@ def apply(undo: ExitStack) -> None:
     wrap(undo, coordinator.Coordinator, "__init__", _construct_coordinator)
     CONSTRUCTION.observe(undo, _around_construction)
     wrap(undo, DeepSpeedEngine, methods.UPDATE, _update)
+    wrap(undo, DeepSpeedEngine, "forward", _forward)
     if hasattr(engine_module, _REGISTER):
         wrap(undo, engine_module, _REGISTER, _register_weakly)
 
@@ -50,20 +51,26 @@ def _around_construction(call: MethodCall) -> Iterator[None]:
 def _detach_old_outputs() -> bool:
     """Return whether any engine is running. One that its model refers to, as with Lightning, is never finalized."""
     for engine in (running := registry.find(State.RUNNING)):
-        stored_outputs.detach(engine.model, engine.bookkeeping.nodes_before_update)
+        stored_outputs.detach(engine.model, engine.bookkeeping.first_nodes.get("update", 0))
     return bool(running)
 
 
 def _update(original: Callable[..., object], raw: DeepSpeedEngine, /, *args: object, **kwargs: object) -> object:
-    Engine(raw).bookkeeping.nodes_before_update = autograd.next_node_number()
+    Engine(raw).bookkeeping.first_nodes["update"] = autograd.next_node_number()
     return original(raw, *args, **kwargs)
 
 
-def _after_engine(reference: Callable[[], nn.Module | None]) -> None:
-    """Detach what a model has kept from a dropped engine, unless something runs the model still."""
-    if (model := reference()) is None or module_stack.is_forward_running() or registry.find(on=model):
-        return
-    if stored_outputs.detach(model, math.inf):
+def _forward(original: Callable[..., object], raw: DeepSpeedEngine, /, *args: object, **kwargs: object) -> object:
+    try:
+        return original(raw, *args, **kwargs)
+    finally:
+        if not torch.compiler.is_compiling():
+            Engine(raw).bookkeeping.first_nodes["forward"] = autograd.next_node_number()
+
+
+def _after_engine(reference: Callable[[], nn.Module | None], first_nodes: dict[str, int]) -> None:
+    """Detach what a model has kept from the passes of an engine that has been dropped."""
+    if (model := reference()) is not None and stored_outputs.detach(model, max(first_nodes.values())):
         _abandoned.add(model)
 
 
@@ -72,9 +79,9 @@ def _loosen(engine: Engine) -> None:
     links.detach_from_parameters(engine.raw)
     nvme.free_buffers_when_unused(engine.params)
     process.weaken_debug_names()
-    if engine.bookkeeping.finalizer is None and engine.stage:
-        engine.bookkeeping.finalizer = weakref.finalize(engine.raw, _after_engine, weakref.ref(engine.model))
-        engine.bookkeeping.finalizer.atexit = False
+    if engine.stage and not (first_nodes := engine.bookkeeping.first_nodes):
+        first_nodes["forward"] = autograd.next_node_number()
+        weakref.finalize(engine.raw, _after_engine, weakref.ref(engine.model), first_nodes).atexit = False
 
 
 def _construct_coordinator(

@@ -62,14 +62,14 @@ def _backward(original: Callable[..., object], raw: DeepSpeedEngine, /, *args: o
 
 
 def _step(original: Callable[..., object], raw: DeepSpeedEngine, /, *args: object, **kwargs: object) -> object:
-    engine = Engine(raw)
-    thawed = [param for param in engine.bookkeeping.frozen_at_start if param.requires_grad and param.grad is not None]
-    if thawed:
-        _refuse_unless_trained(engine, thawed)
+    _refuse_untrained(Engine(raw))
     return original(raw, *args, **kwargs)
 
 
-def _refuse_unless_trained(engine: Engine, thawed: list[nn.Parameter]) -> None:
+def _refuse_untrained(engine: Engine) -> None:
+    thawed = [param for param in engine.bookkeeping.frozen_at_start if param.requires_grad and param.grad is not None]
+    if not thawed:
+        return
     trained = {param for each in registry.find(State.RUNNING) for param in each.stepped_params}
     others = set(heap.instances(torch.optim.Optimizer)).difference(engine.parts.values())
     trained.update(
@@ -88,7 +88,7 @@ def _refuse_unless_trained(engine: Engine, thawed: list[nn.Parameter]) -> None:
 
 
 def _update(original: Callable[..., object], raw: DeepSpeedEngine, /, *args: object, **kwargs: object) -> object:
-    engine = Engine(raw)
+    _refuse_untrained(engine := Engine(raw))  # A pipeline has no `step`.
     frozen, engine.bookkeeping.frozen_in_backward = engine.bookkeeping.frozen_in_backward, None
     if not (frozen := _frozen_now(engine) if frozen is None else frozen):
         return original(raw, *args, **kwargs)

@@ -19,7 +19,7 @@ from ..memory import fingerprint
 from ..shards import edits, masters
 from ..shards.sharded import ShardedTensor
 
-# The parameters whose master weights `safe_set_full_fp32_param` has set. Until the update, those are the newer ones.
+# The parameters whose master weights are the newer ones until the next update, as after `safe_set_full_fp32_param`.
 _set_directly = WeakIdKeyDictionary()
 
 
@@ -27,7 +27,7 @@ class _Weights(NamedTuple):
     """What tells whether this rank's weights have changed. An edit through `data` shows in nothing but the values."""
 
     fingerprint: int
-    versions: list[int]  # Of offloaded shards, which are too slow to read. An edit reaches those as a whole.
+    versions: list[int]  # Of the shards. Offloaded ones are too slow to read, and have nothing else to show an edit.
     sizes: list[int]
 
 
@@ -37,6 +37,7 @@ def apply(undo: ExitStack) -> None:
     CONSTRUCTION.observe(undo, _around_construction)
     wrap(undo, DeepSpeedEngine, methods.UPDATE, _update)
     wrap(undo, DeepSpeedEngine, "save_checkpoint", _save_checkpoint)
+    wrap(undo, DeepSpeedEngine, "load_checkpoint", _load_checkpoint)
     wrap(undo, mixed_precision_linkage, "set_full_hp_param", _set_master)
     for name in ("set_full_hp_param", "set_local_hp_param"):
         wrap(undo, DeepSpeedZeroOptimizer_Stage3, name, _set_sharded_master)
@@ -71,6 +72,16 @@ def _save_checkpoint(
         return original(raw, *args, **kwargs)
 
 
+def _load_checkpoint(original: Callable[..., Any], raw: DeepSpeedEngine, /, *args: object, **kwargs: object) -> object:
+    """Let the master weights stand where a checkpoint has only those, as after `exclude_frozen_parameters`."""
+    versions = {param: pytorch.version_of(param) for param in Engine(raw).mastered_params}
+    path, state = original(raw, *args, **kwargs)
+    for param, master in masters.copies_in(raw).items() if path is not None and Engine(raw).stage < 3 else ():
+        if pytorch.version_of(param) == versions[param] and masters.edited(param, master) is not None:
+            _set_directly[param] = None
+    return path, state
+
+
 def _take_back(raw: DeepSpeedEngine, master: ShardedTensor, values: torch.Tensor) -> None:
     if not features.has_pending_checkpoint(raw):  # Another process is still reading them.
         _write(master, values)
@@ -94,9 +105,9 @@ def _measure(engine: Engine) -> _Weights:
         if buffer is not None and (not is_sharded or buffer.device == accelerator.device()):
             start = part.group.rank() * part.flat.numel() if part.group else 0
             own.append(buffer if is_sharded else buffer[start : start + part.flat.numel()])
-        else:
+        if is_sharded:
             versions += [pytorch.version_of(partitions.stored(param)) for param in part.params]
-        if not is_sharded:
+        else:
             sizes += [param.numel() for param in part.params]
     return _Weights(fingerprint.of(own), versions, sizes)
 

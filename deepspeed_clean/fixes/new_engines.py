@@ -22,6 +22,8 @@ def _around_construction(call: MethodCall) -> Iterator[None]:
     with process.resuming_zero_init():
         _prepare(call)
         yield
+    for module in filter(modules.has_zero3_engine, call.model.modules()):
+        guards.detach(module)  # Its shards have an engine again.
     process.replace_linear_again(call.model.parameters())
 
 

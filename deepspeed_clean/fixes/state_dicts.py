@@ -12,7 +12,7 @@ from .._compat import accelerator, partitions, pytorch
 from ..engine import listing
 from ..engine.events import wrap
 from ..errors import NoWeightsError
-from ..shards import edits, zero3
+from ..shards import edits, guards, zero3
 from ..weights import whole
 from ._placeholders import LazyWeight, caller, values_of
 
@@ -75,7 +75,7 @@ def _load_state_dict(
     params = {name: p for name, p in module.named_parameters(remove_duplicate=False) if partitions.is_partitioned(p)}
     if isinstance(state_dict, Mapping) and assign and any(type(each) is LazyWeight for each in state_dict.values()):
         state_dict = {name: values_of(each, "load_state_dict()") for name, each in state_dict.items()}
-    if not params or not isinstance(state_dict, Mapping):
+    if not params or not isinstance(state_dict, Mapping) or any(map(guards.is_sharded, module.modules())):
         return original(module, state_dict, strict, assign)
     given = {name: param for name, param in params.items() if torch.is_tensor(state_dict.get(name))}
     resting = whole.at_rest(given.values())
@@ -96,12 +96,19 @@ def _load_state_dict(
         listing.note_writing(given.values())
 
 
-def _load_module(original: Callable[..., None], module: nn.Module, /, *args: Any, **kwargs: object) -> None:
+def _load_module(
+    original: Callable[..., None],
+    module: nn.Module,
+    /,
+    state_dict: dict[str, object],
+    prefix: str,
+    *args: object,
+    **kwargs: object,
+) -> None:
     """Let PyTorch load a module's own parameters into whole tensors, and keep the ones that it has written."""
     if not _is_loading.get():
-        original(module, *args, **kwargs)
+        original(module, state_dict, prefix, *args, **kwargs)
         return
-    state_dict, prefix = args[:2]
     own = pytorch.own_parameters(module)
     resting = whole.at_rest(param for name, param in own.items() if prefix + name in state_dict)
     keys = (prefix + name for name in own)
@@ -110,7 +117,7 @@ def _load_module(original: Callable[..., None], module: nn.Module, /, *args: Any
     versions = list(map(pytorch.version_of, resting))
     room = (param.new_empty(partitions.whole_shape(param), device=accelerator.device()) for param in resting)
     with torch.inference_mode(False), whole.lent(resting, room):
-        original(module, *args, **kwargs)
+        original(module, state_dict, prefix, *args, **kwargs)
         for param, version in zip(resting, versions, strict=True):
             if pytorch.version_of(param) != version:
                 zero3.overwrite(param, param.data)

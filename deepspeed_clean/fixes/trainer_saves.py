@@ -107,6 +107,8 @@ def _stream(
     channel = streaming.open_stream(call, "iter_weights()", model, ranks, planned, options)
     values = dict(streaming.pairs(model, planned, channel, HOST if trainer.args.should_save else None))
     state: dict[str, object] = {name: values[each.name] for each in planned.outputs if values for name in each.names}
+    if not hasattr(model.module, "save_pretrained"):  # The Trainer hands these to safetensors, which refuses a tie.
+        state |= {name: values[each.name].clone() for each in planned.outputs if values for name in each.names[1:]}
     return state | extra_state.objects_in(model.module)
 
 

@@ -16,7 +16,7 @@ from ..errors import DestroyedError
 _DEEPEST = 3
 
 
-def detach(model: nn.Module, before: float) -> bool:
+def detach(model: nn.Module, before: int) -> bool:
     """Give the modules the same values without a graph, where that ends in a node with a number below `before`.
 
     Whoever else has such an output keeps its graph. Returns whether there was any.

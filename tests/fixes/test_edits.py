@@ -247,3 +247,13 @@ def test_an_edit_and_a_freeze_with_everything_on_nvme(ranks, tmp_path):
     run.model.layers[0].requires_grad_(False)
     run.train(1)
     assert (weights(run.model)["layers.0.weight"] == 0.5).all()
+
+
+def test_a_checkpoint_that_has_a_layer_only_in_its_master_weights(ranks, tmp_path):
+    deepspeed_clean.patch()
+    run, resumed = Setup(2).trained(), Setup(2).start()
+    run.model.layers[0].requires_grad_(False)
+    run.engine.save_checkpoint(tmp_path, exclude_frozen_parameters=True)
+    resumed.engine.load_checkpoint(tmp_path, load_module_strict=False)
+    step_in_place(resumed)
+    assert_equal(weights(resumed.model), weights(run.model))

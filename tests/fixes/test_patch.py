@@ -22,7 +22,7 @@ def train_and_destroy(setup, patched):
     run = setup.start(checkpointed=True)
     losses = run.train(4)
     result = run.engine.destroy()
-    attributes = sorted(state.of_model(run.model))
+    attributes = sorted(key for key in state.of_model(run.model) if not key[1].startswith("_deepspeed_clean"))
     return losses, [weight.float().tolist() for weight in weights(run.model).values()], result, attributes
 
 
@@ -138,3 +138,11 @@ def test_a_release_without_what_is_needed_is_refused_and_left_unpatched(ranks):
     with pytest.raises(deepspeed_clean.DeepSpeedCleanError, match=r"no DeepSpeedEngine\.destroy"):
         deepspeed_clean.patch()
     assert deepspeed.DeepSpeedEngine.__init__ is constructor
+
+
+def test_a_warning_points_at_the_users_line(ranks):
+    deepspeed_clean.patch()
+    run = Setup(2).start()
+    with pytest.warns(deepspeed_clean.DeepSpeedCleanWarning, match="already had") as caught:
+        deepspeed.initialize(model=run.model, config=run.setup.config())
+    assert [each.filename for each in caught if each.category is deepspeed_clean.DeepSpeedCleanWarning] == [__file__]

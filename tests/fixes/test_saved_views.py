@@ -72,3 +72,20 @@ def test_a_view_that_stays_is_reported_and_a_gradient_may_go_around_the_outputs(
     del model[1].view
     assert not deepspeed_clean.memory_report(engine).roles.get("gathered_parameters")
     torch.testing.assert_close(torch.autograd.grad(model[1].side.sum(), inputs)[0].cpu(), expected)
+
+
+@two_ranks
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_with_checkpointing_and_a_restore_in_between(ranks, is_reentrant):
+    def start():
+        model = families.build("qwen3 moe")
+        model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        families.train(engine := LEAN.start(model).engine)
+        return engine
+
+    expected = families.train(start(), range(2))
+    deepspeed_clean.patch()
+    point = deepspeed_clean.snapshot(engine := start())
+    for _ in range(3):
+        assert families.train(engine, range(2)) == expected
+        point.restore()

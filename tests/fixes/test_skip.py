@@ -1,7 +1,7 @@
 """Each fix of `patch()` has a name, by which it can be left out."""
 
 import pytest
-from deepspeed.runtime.zero.partition_parameters import GatheredParameters
+from torch import nn
 
 import deepspeed_clean
 from deepspeed_clean import OptionError, patch, unpatch
@@ -9,23 +9,23 @@ from deepspeed_clean.fixes import FIXES
 
 from rig.training import Setup, assert_weights, weights
 
-STOCK_EXIT = GatheredParameters.__exit__
+STOCK = nn.Module.state_dict
 
 
 def test_a_skipped_fix_leaves_deepspeed_as_it_is_and_the_last_call_decides(ranks):
     engine = Setup(2).start().engine
-    patch(skip=("full_destroy", "gathered_blocks"))
-    assert GatheredParameters.__exit__ is STOCK_EXIT
+    patch(skip=("full_destroy", "state_dicts"))
+    assert nn.Module.state_dict is STOCK
     with pytest.raises(TypeError, match="full"):
         engine.destroy(full=True)
 
-    patch(skip="gathered_blocks")
-    assert GatheredParameters.__exit__ is STOCK_EXIT and engine.destroy(full=True).stage == 2
+    patch(skip="state_dicts")
+    assert nn.Module.state_dict is STOCK and engine.destroy(full=True).stage == 2
 
     patch()
-    assert GatheredParameters.__exit__ is not STOCK_EXIT
+    assert nn.Module.state_dict is not STOCK
     unpatch()
-    assert GatheredParameters.__exit__ is STOCK_EXIT
+    assert nn.Module.state_dict is STOCK
 
 
 def test_no_fix_needs_another_to_train_and_release(ranks):
@@ -41,16 +41,16 @@ def test_no_fix_needs_another_to_train_and_release(ranks):
 
 
 def test_a_scope_skips_what_the_user_has_skipped(ranks):
-    patch(skip="gathered_blocks")
+    patch(skip="state_dicts")
     with deepspeed_clean.scope():
-        assert GatheredParameters.__exit__ is STOCK_EXIT
+        assert nn.Module.state_dict is STOCK
         unpatch()
-        assert GatheredParameters.__exit__ is not STOCK_EXIT
-    assert GatheredParameters.__exit__ is STOCK_EXIT
+        assert nn.Module.state_dict is not STOCK
+    assert nn.Module.state_dict is STOCK
 
 
 def test_an_unknown_name_changes_nothing(ranks):
-    for wrong in ("pinned", ["gathered_blocks", "pinned"], [None], 3, None):
+    for wrong in ("pinned", ["state_dicts", "pinned"], [None], 3, None):
         with pytest.raises(OptionError, match=r"no fix called .* pinned_buffers"):
             patch(skip=wrong)
-        assert GatheredParameters.__exit__ is STOCK_EXIT
+        assert nn.Module.state_dict is STOCK

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import deepspeed
 import peft
 import pytest
 import safetensors.torch
@@ -202,3 +203,33 @@ def test_an_averaged_model_follows_as_it_would_a_plain_one(ranks, is_ema):
         average.update_parameters(run.model)
         expected.update_parameters(copy.deepcopy(run.model))
     assert_equal(dict(average.state_dict()), dict(expected.state_dict()))
+
+
+@two_ranks
+def test_accelerates_recipe_in_which_only_rank_0_has_the_state_dict(ranks, tmp_path):
+    deepspeed_clean.patch()
+    engine = hf.prepared(accelerator := hf.accelerator(3), model := hf.llama())[0]
+    for name, state_dict in (("gathered", accelerator.get_state_dict(engine)), ("none", None)):
+        with within(5):
+            model.save_pretrained(tmp_path / name, is_main_process=accelerator.is_main_process, state_dict=state_dict)
+        from_all()
+        assert_equal(safetensors.torch.load_file(tmp_path / name / "model.safetensors"), weights(model))
+
+
+@two_ranks
+def test_a_constructor_may_copy_a_layer_inside_zero_init(ranks):
+    deepspeed_clean.patch()
+    with deepspeed.zero.Init(config_dict_or_path=AT_REST.config()):
+        model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16), 2, enable_nested_tensor=False)
+    first, second = map(weights, model.layers)
+    assert first["linear1.weight"].shape == (16, 8)
+    assert_equal(first, second)
+
+
+@two_ranks
+def test_a_model_that_a_teardown_left_sharded_is_copied_under_its_next_engine(ranks):
+    deepspeed_clean.patch()
+    run = AT_REST.trained()
+    deepspeed_clean.release(run.engine, weights="sharded")
+    AT_REST.trained(run.model)
+    training.assert_weights(through_a_file(run.model), weights(run.model))

@@ -3,6 +3,7 @@
 import lightning
 import peft
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
@@ -17,7 +18,7 @@ from rig.faults import within
 from rig.moving import assert_equal, in_small_pieces
 from rig.ranks import from_all
 from rig.setups import two_ranks, zero2_and_zero3
-from rig.training import weights
+from rig.training import Net, weights
 
 
 class Allocations(TorchDispatchMode):
@@ -189,3 +190,16 @@ def test_lightning_averages_validates_and_resumes_at_zero3_as_at_zero2(ranks, tm
     expected = fit(2)
     torch.testing.assert_close(fit(3), expected, rtol=0, atol=0.02)
     fit(3, ckpt_path=tmp_path / "True0")
+
+
+def test_a_model_that_is_not_transformers_own_is_saved_under_every_name(ranks, tmp_path):
+    class Model(Net):
+        def forward(self, input_ids, **_):
+            return {"loss": super().forward(input_ids[0] % 100)}
+
+    deepspeed_clean.patch()
+    trainer = trainer_of(3, Model)
+    trainer.train()
+    trainer.save_model(tmp_path)
+    (plain := Net().bfloat16()).load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    assert_equal(weights(plain), weights(trainer.model))

@@ -1,21 +1,18 @@
 """`save_weights` leaves a complete save in its folder, the new one or the earlier one, whatever happens."""
 
 import contextlib
-import io
 import json
 import os
 import resource
 import shutil
 import signal
 import stat
-import warnings
 
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
 
-import deepspeed_clean
 from deepspeed_clean import RankError, SaveError, load_weights, save_weights
 from deepspeed_clean.weights import folders
 
@@ -140,18 +137,3 @@ def test_the_writer_holds_one_file_at_a_time_and_the_others_none(ranks, tmp_path
     save_weights(run.engine, tmp_path)
     assert len(levels) > 7 if dist.get_rank() == 0 else not levels
     assert max(levels, default=start) - start < 14 * measure.MIB
-
-
-def test_patch_warns_of_saving_placeholders_and_of_nothing_else(ranks, tmp_path):
-    deepspeed_clean.patch()
-    sharded, whole = Setup(3).trained(), Setup(2).trained()
-    for thing in (sharded.model, sharded.engine, sharded.model.frozen):
-        with pytest.warns(deepspeed_clean.DeepSpeedCleanWarning, match="save_weights") as caught:
-            torch.save(thing.state_dict(), io.BytesIO())
-        assert [each.filename for each in caught] == [__file__]
-    warnings.simplefilter("error", deepspeed_clean.DeepSpeedCleanWarning)
-    whole.model.state_dict()
-    sharded.engine.save_checkpoint(tmp_path / "checkpoint")
-    save_weights(sharded.engine, tmp_path / "weights")
-    deepspeed_clean.unpatch()
-    sharded.model.state_dict()

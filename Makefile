@@ -55,7 +55,7 @@ test-releases: releases
 	done
 
 # Other releases of Python, PyTorch and the frameworks, from stacks/. These targets need micromamba.
-# They leave out the native Adam, which does not compile against every conda build of PyTorch.
+# They leave out the native Adam and NVMe, which do not compile against every conda build of PyTorch.
 test-stacks: $(STACKS:%=test-stack-%)
 
 test-stack-%: export TORCH_EXTENSIONS_DIR = $(CURDIR)/.stacks/$*/operators
@@ -64,7 +64,8 @@ test-stack-%: .stacks/%/ready
 	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) $(CORE_TESTS) tests/tools \
 		-k "not (native or client or hundred or peak)"
 	.stacks/$*/bin/pytest -q -n auto $(PYTEST_OPTIONS) --one-case tests/test_resolve.py tests/integrations tests/weights \
-		$(LIVE_TESTS) tests/sleeping tests/snapshots tests/teardown/test_every_engine.py tests/teardown/test_lists_and_modes.py -k "not native"
+		$(LIVE_TESTS) tests/sleeping tests/snapshots tests/teardown/test_every_engine.py tests/teardown/test_lists_and_modes.py \
+		-k "not (native or nvme)"
 
 # For a machine with a GPU, in its own environment: the one in .venv has the pinned CPU build of PyTorch.
 test-nccl:

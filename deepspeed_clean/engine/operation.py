@@ -14,8 +14,10 @@ from ..distributed.agreement import RankAgreement
 from ..distributed.deadlines import seconds_in
 from ..distributed.streams import Synchronization
 from ..errors import DeepSpeedCleanError, DoesNotFitError, NoWeightsError, OptionError, RankError, SaveError
+from ..shards import edits
 from . import support
 from .model import Model
+from .view import parameters_in
 
 _UNCHANGED = "Nothing was changed."
 
@@ -69,6 +71,7 @@ class Operation:
             )
         for engine in model.current:
             features.wait_for_updates(engine.raw)
+        edits.write_back(parameters_in(model.given))
 
     def commit(self, message: object, write: Callable[[], None], if_broken: str) -> bool:
         """Needs the call's ranks. Either all write, or none does. Returns which; they do if their messages are equal.

@@ -1,6 +1,7 @@
 """How much more memory this process can take."""
 
 import contextlib
+import ctypes
 import os
 import re
 import resource
@@ -30,6 +31,7 @@ _CGROUP_V1 = (
 _NODE_ROOM = re.compile(r"(?:MemFree|Active\(file\)|Inactive\(file\)|SReclaimable): +(\d+) kB")
 
 _PROC, _SYS = Path("/proc"), Path("/sys")
+_CLOSE_ON_EXEC = 1
 
 
 def host_limits(process: int | str = "self") -> dict[str, int]:
@@ -113,7 +115,9 @@ class Need:
     """
 
     def __init__(self, nbytes: int) -> None:
-        self.withdraw = weakref.finalize(self, os.close, os.memfd_create(f"deepspeed_clean-needs-{nbytes}"))
+        # conda's builds of Python have no `os.memfd_create`.
+        descriptor = ctypes.CDLL(None).memfd_create(f"deepspeed_clean-needs-{nbytes}".encode(), _CLOSE_ON_EXEC)
+        self.withdraw = weakref.finalize(self, os.close, descriptor)
 
 
 def _needs_of(process: int) -> int:

@@ -7,7 +7,7 @@ import functools
 
 from .._compat import accelerator, blocks, distributed, features, modules, nvme, parameters, partitions, quantized
 from ..distributed import collectives, log, streams
-from ..shards import masters, pending, zero3
+from ..shards import edits, masters, pending, zero3
 from .preflight import Plan
 from .target import Target
 
@@ -63,6 +63,7 @@ def _secure_locally(target: Target, plan: Plan) -> None:
     nvme.finish_transfers(target.params)
     nvme.free_buffers_when_unused(target.params)
     _mark_transposed(target)
+    edits.write_back(() if plan.is_stuck else target.partitioned)
     for param in target.partitioned:
         # On a blocked GPU, a copy that DeepSpeed counts as gathered may not have arrived.
         is_exact = partitions.is_gathered(param) and zero3.gathers_exactly(param) and not plan.is_stuck

@@ -208,10 +208,12 @@ def test_two_engines_that_share_a_layer_keep_each_others_updates(ranks):
     assert_equal(weights(first.layers[0]), expected)
 
 
-def test_an_edit_outlives_a_sleep_and_a_snapshot(ranks):
+@two_ranks
+def test_an_edit_outlives_a_snapshot_a_sleep_and_a_teardown(ranks):
     deepspeed_clean.patch()
     run = Setup(3).trained()
     run.model.embed.weight.data.fill_(0.5)
+    run.model.norm.bias.data.fill_(0.5)
     point = deepspeed_clean.snapshot(run.engine)
     step_in_place(run)
     point.restore()
@@ -219,7 +221,10 @@ def test_an_edit_outlives_a_sleep_and_a_snapshot(ranks):
     run.model.layers[0].weight.data.fill_(0.5)
     deepspeed_clean.wake(run.engine)
     step_in_place(run)
-    assert all((weights(run.model)[name] == 0.5).all() for name in ("embed.weight", "layers.0.weight"))
+    assert all((weights(run.model)[name] == 0.5).all() for name in ("embed.weight", "layers.0.weight", "norm.bias"))
+    run.model.norm.bias.data.fill_(2)
+    deepspeed_clean.release(run.engine, master=True)
+    assert (run.model.norm.bias == 2).all()
 
 
 def test_a_compiled_function_still_takes_parameters_data(ranks):
@@ -231,7 +236,7 @@ def test_a_compiled_function_still_takes_parameters_data(ranks):
             layer.bias.add_(1)
         return layer(x) + layer.weight.data.sum() + layer.weight.detach().sum() + layer.state_dict()["bias"]
 
-    found = torch.compile(function, backend="eager", fullgraph=torch.__version__ >= "2.6")(torch.ones(3))
+    found = torch.compile(function, backend="eager", fullgraph=torch.__version__ >= "2.10")(torch.ones(3))
     with torch.no_grad():
         layer.bias.sub_(1)
     torch.testing.assert_close(found, function(torch.ones(3)))

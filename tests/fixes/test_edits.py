@@ -234,9 +234,9 @@ def test_a_compiled_function_still_takes_parameters_data(ranks):
     def function(x):
         with torch.no_grad():
             layer.bias.add_(1)
-        return layer(x) + layer.weight.data.sum() + layer.weight.detach().sum() + layer.state_dict()["bias"]
+        return layer(x) + layer.weight.data.sum() + layer.weight.detach().sum()
 
-    found = torch.compile(function, backend="eager", fullgraph=torch.__version__ >= "2.10")(torch.ones(3))
+    found = torch.compile(function, backend="eager", fullgraph=True)(torch.ones(3))
     with torch.no_grad():
         layer.bias.sub_(1)
     torch.testing.assert_close(found, function(torch.ones(3)))

@@ -13,7 +13,7 @@ import deepspeed_clean
 from deepspeed_clean.weights import whole
 
 from rig import hugging_face as hf
-from rig import lit, preferences
+from rig import lit
 from rig.faults import within
 from rig.moving import assert_equal, in_small_pieces
 from rig.ranks import from_all
@@ -91,7 +91,7 @@ def test_the_best_model_is_loaded_without_the_optimizers_state(ranks, stage, mod
 
     every_step = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1}
     best = {"load_best_model_at_end": True, "metric_for_best_model": "first", "save_only_model": only_model}
-    trainer = trainer_of(stage, model, output_dir=tmp_path, **every_step, **best)
+    trainer = trainer_of(stage, model, output_dir=tmp_path, label_names=["labels"], **every_step, **best)
     trainer.compute_metrics = lambda _: {"first": -trainer.state.global_step}
     trainer.add_callback(Keep())
     trainer.train()
@@ -140,6 +140,8 @@ def test_a_rank_that_alone_ran_out_of_memory_does_not_start_again(ranks):
 
 @two_ranks
 def test_trls_reference_sync_gathers_a_bucket_at_a_time_with_the_same_result(ranks):
+    preferences = pytest.importorskip("rig.preferences")
+
     def train():
         trainer, most = preferences.dpo(3, sync_ref_model=True, ref_model_sync_steps=1), []
         callback = next(each for each in trainer.callback_handler.callbacks if type(each).__name__.startswith("Sync"))

@@ -107,7 +107,10 @@ def test_it_trains_on_as_its_twin_after_every_call(ranks, tmp_path, setup):
 @over(*SETUPS)
 def test_a_teardown_gives_plain_weights_and_frees_the_rest(ranks, setup, master):
     allow_torchao()
-    deepspeed_clean.release(start(setup, width=1024), weights="discard")
+    first = start(setup, width=1024)  # On a GPU, each kernel takes some of the heap when it is first used.
+    streamed(first, master=master)
+    deepspeed_clean.release(first, master=master)
+    deepspeed_clean.release(first, weights="discard")
     before, engine = measure.settled(), start(setup, width=1024)
     expected, model = streamed(engine, master=master), engine.module
 

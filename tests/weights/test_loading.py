@@ -19,7 +19,7 @@ from deepspeed_clean.weights import files
 
 from rig import faults, training
 from rig.moving import assert_equal, in_small_pieces, other_weights, state, streamed
-from rig.ranks import from_all
+from rig.ranks import HAS_GPU, from_all
 from rig.setups import over, two_ranks
 from rig.training import Setup
 
@@ -108,6 +108,7 @@ def test_a_reset_in_the_middle_of_a_step_is_refused(ranks):
         load_weights(run.engine, other_weights(), reset_optimizer=True)
 
 
+@pytest.mark.skipif(HAS_GPU, reason="NCCL refuses to broadcast such a weight")
 def test_a_weight_that_is_not_contiguous_reaches_its_master(ranks):
     model = nn.ParameterList([torch.ones(3, 4, 2).transpose(0, 1)])
     engine = Setup(0).start(model).engine

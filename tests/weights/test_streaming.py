@@ -217,7 +217,7 @@ def test_bad_arguments_are_named(ranks):
 @two_ranks
 def test_the_peak_does_not_depend_on_the_models_size(ranks):
     total, peak, left = peak_of_streaming(100)
-    assert total > 390 and peak < 200 and left < 2
+    assert total > 390 and peak < 200 and left < 2, (peak, left)
     in_small_pieces(bucket=2**20 * 4)
     (_, few, _), (_, many, _) = peak_of_streaming(10), peak_of_streaming(100)
     assert many < few + 8

@@ -178,8 +178,8 @@ def drop_gradients(engine: DeepSpeedEngine) -> None:
     wrapper = anatomy.wrapper_of(engine)
     for param in anatomy.parameters_stepped(engine):
         param.grad = None
-    if wrapper:
-        engine.optimizer.zero_grad()
+    if wrapper:  # The bf16 optimizer of older releases has only the second.
+        (getattr(engine.optimizer, "zero_grad", None) or engine.optimizer.clear_hp_grads)()
     offloaded = [master.grad for master, _ in masters(engine)]
     for gradient in _tensors_in([offloaded, *map(wrapper.get, _GRADIENTS)]):
         gradient.detach().zero_()

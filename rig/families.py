@@ -30,6 +30,8 @@ def build(family, seed=0):
     name, settings, _ = FAMILIES[family]
     if not hasattr(transformers, name):
         pytest.skip(f"this release of transformers lacks {name}")
+    if "num_experts_per_tok" in settings and transformers.__version__ >= "5" and torch.__version__ < "2.9":
+        pytest.skip("transformers 5 runs experts with a kernel that this release of PyTorch lacks on a CPU")
     torch.manual_seed(seed)
     kind = getattr(transformers, name)
     return kind(kind.config_class(vocab_size=64, **settings))

@@ -23,7 +23,14 @@ def folders():
 
 def in_use():
     """Bytes on the device that trains."""
-    return torch.cuda.memory_allocated() if HAS_GPU else measure.heap()
+    return torch.cuda.memory_allocated() if HAS_GPU else in_memory()
+
+
+def in_memory():
+    """The heap, without the pages of it that the kernel has mapped from a sleep's files."""
+    lines = (line for line in Path("/proc/self/maps").read_text().splitlines() if f"{folders()[-1]}/" in line)
+    spans = (line.split()[0].split("-") for line in lines)
+    return measure.heap() - sum(int(end, 16) - int(start, 16) for start, end in spans)
 
 
 def files_in(folder):

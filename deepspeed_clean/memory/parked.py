@@ -2,7 +2,7 @@
 
 A parked storage points at its slot, and owns it, so its tensors keep their values whatever becomes of their engine.
 A GPU reads a host buffer across the link, and a CPU reads a file through a mapping. A GPU cannot read a file, so there
-each access raises.
+each access raises. Pageable host memory keeps its address: the file takes the place of its pages.
 """
 
 import functools
@@ -20,7 +20,7 @@ from .._compat import HOST, pytorch, storages
 from .._compat.pytorch.storages import BuiltinCall
 from ..errors import DoesNotFitError
 from ..reports import Role, format_bytes
-from . import available, capacity, copying, host_buffer, native, pages
+from . import available, capacity, copying, host_buffer, native, pages, remapping
 
 Storage = torch.UntypedStorage
 
@@ -36,10 +36,14 @@ class Origin:
     stream: int | None  # The CUDA allocator reuses a freed block on the stream that allocated it, without waiting.
     is_pinned: bool
 
+    @property
+    def is_pageable(self) -> bool:
+        return self.device == HOST and not self.is_pinned
+
 
 class Slot:
     def __init__(self, storage: Storage, origin: Origin, values: torch.Tensor, buffer: torch.Tensor | None) -> None:
-        """Return the values lie in the buffer, or without one in a file."""
+        """The values lie in the buffer, or without one in a file."""
         self.origin, self.values, self.buffer, self.is_on_disk = origin, values, buffer, buffer is None
         self._storage = storages.WeakRef(storage)  # Meanwhile no other storage gets its key.
         self.need: available.Need | None = None  # Shared by the slots that return to the host together.
@@ -63,6 +67,20 @@ class Slot:
         if self.origin.device == HOST:
             return torch.from_numpy(np.asarray(self)).untyped_storage()
         return torch.as_tensor(_OnGpu(self), device=self.origin.device).untyped_storage()
+
+
+class PagedSlot(Slot):
+    """Pageable memory at its own address, with a file behind its whole pages."""
+
+    allocation: Storage | None = None  # The allocator gets it back only when the file has gone from behind it.
+
+    def __init__(self, storage: Storage, origin: Origin) -> None:
+        super().__init__(storage, origin, remapping.bytes_at(storage.data_ptr(), storage.nbytes()), None)
+        self.pages = remapping.whole_pages(self.values)
+
+    def __del__(self) -> None:
+        if self.allocation is not None:
+            remapping.clear(self.pages)
 
 
 class _OnGpu:
@@ -108,7 +126,7 @@ def slots() -> list[Slot]:
 
 def bytes_in(storage: Storage) -> torch.Tensor:
     """Return the storage's bytes, wherever they are."""
-    if (slot := slot_of(storage)) is not None:
+    if (slot := slot_of(storage)) is not None and not isinstance(slot, PagedSlot):
         return slot.values
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
@@ -118,7 +136,7 @@ class Change:
 
     def __init__(self) -> None:
         self._actions: list[BuiltinCall] = []
-        self._held: list[Storage] = []
+        self._held: list[Storage | remapping.Pages] = []
 
     def also(self, action: BuiltinCall) -> None:
         self._actions.append(action)
@@ -127,8 +145,14 @@ class Change:
         self._held += storage, other
         self.also(storages.swapping(storage, other, None if storages.CAN_SWAP else native.storage_swapper()))
 
+    def remap(self, target: torch.Tensor, replacement: remapping.Pages) -> None:
+        self._held.append(replacement)
+        self.also(replacement.replacing(target))
+
     def park(self, storage: Storage, slot: Slot) -> None:
-        self.swap(storage, slot.as_storage())
+        self.swap(storage, stand_in := slot.as_storage())
+        if isinstance(slot, PagedSlot):
+            self.also(partial(setattr, slot, "allocation", stand_in))
         self.also(partial(_slots.__setitem__, storages.key_of(storage), weakref.ref(slot)))
         if not slot.is_readable:
             self.also(storages.forbidding_access(storage, _ON_DISK))
@@ -143,10 +167,18 @@ class Change:
     def unpark(self, moving: Iterable[Storage]) -> Iterable[copying.Pair]:
         """Plan the moves back, and yield the copies to make before `commit`."""
         for storage in moving:
-            if (slot := slot_of(storage)) is not None:
+            if (slot := slot_of(storage)) is None:
+                continue
+            if isinstance(slot, PagedSlot) and slot.allocation is not None:
+                if nbytes := len(slot.pages):
+                    self.remap(slot.pages, memory := remapping.Pages(nbytes))
+                    yield remapping.bytes_at(memory.address, nbytes), slot.pages
+                self.swap(storage, slot.allocation)
+                self.also(partial(setattr, slot, "allocation", None))
+            else:
                 yield (fresh := _allocate(slot.origin, storage.nbytes())), slot.values
                 self.swap(storage, fresh.untyped_storage())
-                self.also(partial(_slots.pop, storages.key_of(storage)))
+            self.also(partial(_slots.pop, storages.key_of(storage)))
 
     def commit(self) -> None:
         """Make all the moves. Python handles Ctrl-C only between bytecodes, and this loop runs none."""

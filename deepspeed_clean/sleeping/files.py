@@ -2,10 +2,12 @@
 
 import ctypes
 import errno
+import itertools
 import mmap
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -13,11 +15,10 @@ import torch
 
 from .._compat import HOST
 from ..errors import DoesNotFitError, SaveError
-from ..memory import capacity, host_buffer
+from ..memory import capacity, host_buffer, remapping
 from ..memory.copying import Copier
 
 _PIECE = 64 * 2**20
-_MAP_NORESERVE = 0x4000  # The mapping may be larger than the machine's memory. Python names this from 3.13 on.
 
 
 def prepare(folder: Path, nbytes: int) -> None:
@@ -35,17 +36,30 @@ def write(folder: Path, sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     Writing to one does not change the file.
     """
     sizes = list(map(len, sources))
+    with _file_of(folder, sources) as descriptor:
+        mapping = mmap.mmap(descriptor, host_buffer.size_for(sizes), flags=mmap.MAP_PRIVATE | remapping.NO_RESERVE)
+    return host_buffer.slots_in(torch.frombuffer(mapping, dtype=torch.uint8), sizes)
+
+
+def write_pages(folder: Path, sources: Sequence[torch.Tensor]) -> list[remapping.Pages]:
+    """Write runs of whole pages, and return a mapping of the file for each."""
+    offsets = itertools.accumulate(map(len, sources), initial=0)
+    with _file_of(folder, sources) as descriptor:
+        return [remapping.Pages(len(source), descriptor, at) for source, at in zip(sources, offsets, strict=False)]
+
+
+@contextmanager
+def _file_of(folder: Path, sources: Sequence[torch.Tensor]) -> Iterator[int]:
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             _write(file, sources)
             file.flush()
             os.fdatasync(file.fileno())  # A full disk may show only now.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            mapping = mmap.mmap(file.fileno(), host_buffer.size_for(sizes), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            yield file.fileno()
     except OSError as error:
         kind = DoesNotFitError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else SaveError
         raise kind(f"The state could not be written in {folder}: {error}.") from None
-    return host_buffer.slots_in(torch.frombuffer(mapping, dtype=torch.uint8), sizes)
 
 
 def _write(file: IO[bytes], sources: Sequence[torch.Tensor]) -> None:

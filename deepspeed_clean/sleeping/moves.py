@@ -15,7 +15,7 @@ from ..engine.model import Model
 from ..engine.view import Engine, State, modules_in
 from ..errors import OptionError
 from ..memory import available, caches, copying, host_buffer, parked
-from ..memory.parked import Change, Origin, Slot, Storage
+from ..memory.parked import Change, Origin, PagedSlot, Slot, Storage
 from ..reports import Role, format_bytes
 from ..shards import zero3
 from . import files, guard
@@ -167,10 +167,17 @@ def _to_disk(groups: list[Moving], folder: Path, change: Change) -> None:
         raise OptionError("Parking GPU memory in a folder needs PyTorch 2.6 or later.")
     files.prepare(folder, host_buffer.size_for(storage.nbytes() for moving in groups for storage, _ in moving))
     for moving in groups:
-        written = files.write(folder, [parked.bytes_in(storage) for storage, _ in moving])
+        paged = {storage: PagedSlot(storage, origin) for storage, origin in moving if origin.is_pageable}
+        if targets := [slot.pages for slot in paged.values() if len(slot.pages)]:
+            for target, replacement in zip(targets, files.write_pages(folder, targets), strict=True):
+                change.remap(target, replacement)
+        slots: dict[Storage, Slot] = {**paged}
+        if others := [(storage, origin) for storage, origin in moving if storage not in paged]:
+            written = files.write(folder, [parked.bytes_in(storage) for storage, _ in others])
+            for (storage, origin), values in zip(others, written, strict=True):
+                slots[storage] = Slot(storage, origin, values, None)
         need = available.Need(sum(storage.nbytes() for storage, origin in moving if origin.device == HOST))
-        for (storage, origin), values in zip(moving, written, strict=True):
-            slot = Slot(storage, origin, values, None)
+        for storage, slot in slots.items():
             slot.need = need
             change.park(storage, slot)
 

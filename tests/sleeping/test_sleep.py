@@ -26,7 +26,7 @@ from rig.moving import assert_equal, in_files, other_weights, streamed
 from rig.ranks import HAS_GPU
 from rig.rolling_back import DYNAMIC, course, seeded_model, start
 from rig.setups import STAGES, one_and_two_ranks, over, two_ranks
-from rig.sleeping import assert_sleeps, files_in, folders, in_use, spoil_free_memory
+from rig.sleeping import assert_sleeps, files_in, folders, in_memory, in_use, spoil_free_memory
 from rig.training import Setup, assert_weights, device
 from tests.snapshots.test_exactness import OPTIMIZERS, SETUPS
 from tests.teardown import test_nvme, test_quantized
@@ -129,7 +129,7 @@ def test_the_memory_is_free_and_cycles_are_flat(ranks, setup):
             with asleep(run.engine, folder=folder) as report:
                 assert in_use() - before < (2 if HAS_GPU else 3) * MIB
                 assert torch.cuda.memory_reserved() <= 32 * MIB
-                assert folder is None or measure.heap() + measure.pinned() - heap < (12 if HAS_GPU else 3) * MIB
+                assert folder is None or in_memory() + measure.pinned() - heap < (12 if HAS_GPU else 3) * MIB
                 assert report.moved_bytes > awake - before - (80 if HAS_GPU else 3) * MIB
             levels.append(measure.live())
         assert abs(levels[-1] - levels[1]) < MIB / 4 and not files_in(folder)

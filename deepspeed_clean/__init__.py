@@ -10,8 +10,10 @@ from .errors import (
     DoesNotFitError,
     NoWeightsError,
     OptionError,
+    PartialUpdateError,
     RankError,
     SaveError,
+    StepFailedError,
     TeardownError,
 )
 from .reports import (
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from .diagnose.by_segment import segments
     from .diagnose.holders import find_holders
     from .fixes import patch, unpatch
+    from .recovery import recoverable
     from .scoping import scope
     from .sleeping import asleep, sleep, wake
     from .snapshots import snapshot
@@ -48,10 +51,12 @@ __all__ = [
     "MemoryReport",
     "NoWeightsError",
     "OptionError",
+    "PartialUpdateError",
     "RankError",
     "SaveError",
     "SegmentsReport",
     "SleepReport",
+    "StepFailedError",
     "TeardownError",
     "TeardownReport",
     "WatchReport",
@@ -62,6 +67,7 @@ __all__ = [
     "load_weights",
     "memory_report",
     "patch",
+    "recoverable",
     "release",
     "save_weights",
     "scope",
@@ -88,6 +94,7 @@ _LAZY = {
     "asleep": ".sleeping",
     "patch": ".fixes",
     "unpatch": ".fixes",
+    "recoverable": ".recovery",
     "release": ".teardown",
     "scope": ".scoping",
     "watch": ".watching",

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Sequence
 
 # The packages through which a user's call reaches this one.
 _LIBRARIES = {"accelerate", "contextlib", "deepspeed", "deepspeed_clean", "peft", "torch", "transformers", "trl"}
@@ -44,6 +45,19 @@ class TeardownError(DeepSpeedCleanError):
 
 class SaveError(DeepSpeedCleanError, OSError):
     """Files could not be written. An earlier save in that folder is as it was."""
+
+
+class StepFailedError(DeepSpeedCleanError):
+    """A `recoverable` block failed. Every rank has this error, and the engine is as it was before the block."""
+
+    def __init__(self, message: str, ranks: Sequence[int] = (), out_of_memory: bool = False) -> None:
+        super().__init__(message)
+        self.ranks = list(ranks)  # Those that raised by themselves.
+        self.out_of_memory = out_of_memory  # Whether that was the reason on each of them.
+
+
+class PartialUpdateError(DeepSpeedCleanError):
+    """A `recoverable` block failed in the middle of its update, which only some of the weights have had."""
 
 
 class DeepSpeedCleanWarning(UserWarning):

@@ -40,6 +40,7 @@ _DEEPSPEED = [
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.superoffload.superoffload_stage3",
     "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed_clean.recovery",
     "deepspeed_clean.scoping",
     "deepspeed_clean.sleeping",
     "deepspeed_clean.snapshots",

@@ -6,8 +6,8 @@ They test for features and not for versions, wherever a feature shows.
 
 from . import accelerator, closures, pytorch
 from .accelerator import HOST
-from .engine import anatomy, checkpoints, features, incomplete, links, methods, optimizers, training_state
+from .engine import anatomy, checkpoints, features, incomplete, links, methods, optimizers, passes, training_state
 from .global_state import group_caches, parallel, process
 from .model import fp8, modules, parameters, quantized, slices
-from .pytorch import autograd, cuda_allocator, distributed, references, storages
+from .pytorch import autograd, cuda_allocator, distributed, process_groups, references, storages
 from .zero3 import blocks, coordinator, module_stack, nvme, partitions

@@ -187,7 +187,7 @@ class RankAgreement:
 
     def leave(self, reason: str) -> None:
         """Make the other ranks raise at their next round. The first reason that any rank gives stands."""
-        if not sys.is_finalizing() and (call := self.call or self._call_before_interrupt()) is not None:
+        if not sys.is_finalizing() and self.has_met() and (call := self.call):
             self._task(lambda: protocol.report_failure(self._store, call, reason[:LONGEST_REASON])).wait(GRACE)
 
     def raise_failure(self, otherwise: str) -> NoReturn:
@@ -203,8 +203,11 @@ class RankAgreement:
         """Return the verdict of the latest round, if that took place for the other ranks."""
         return self.latest.result(0)[1][1] if self.latest is not None and self.latest.took_place(GRACE) else None
 
-    def _call_before_interrupt(self) -> str | None:
-        return self.latest.result(0)[0] if self.latest is not None and self.latest.took_place(GRACE / 2) else None
+    def has_met(self) -> bool:
+        """Return whether a round with other ranks has taken place, also one that an interrupt has cut short here."""
+        if self.call is None and self.latest is not None and self.latest.took_place(GRACE / 2):
+            self.call = self.latest.result(0)[0]
+        return self.call is not None
 
     def _task(self, action: Callable[[], object], *, start: bool = True) -> Task[Any]:
         def in_turn() -> object:

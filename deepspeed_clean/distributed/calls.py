@@ -82,6 +82,11 @@ def finish_alone() -> None:
     _end(current()[-1], FINISHED)
 
 
+def give_up(call: Call, reason: str) -> None:
+    """End the waits of other ranks in this call, and in those inside it. It blocks for as long as the store does."""
+    _post(_store(), call.id, reason)
+
+
 def wait_for_rank0(timeout: float) -> None:
     """Wait until rank 0 has called `finish_alone`, and raise if it failed."""
     store, call = _store(), current()[-1]

@@ -8,7 +8,7 @@ in step again whenever the slow rank resumes. What is still uneven after that is
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -18,7 +18,9 @@ import torch.distributed as dist
 from .._compat import HOST, distributed
 from ..errors import RankError
 from . import streams
+from .agreement import RankAgreement
 from .deadlines import GRACE, Task, log, poll
+from .protocol import LONGEST_REASON
 
 _FLAG_BYTES = 16  # At the end of each row. One would do, but NCCL is faster on aligned rows.
 _LONGEST_PAUSE = 0.001
@@ -125,6 +127,42 @@ def broadcast(messages: Sequence[tuple[torch.Tensor, int, dist.ProcessGroup]], t
     streams.task(start_the_rest).result_within(timeout, _late(timeout))
     for work in works:
         _wait(work, timeout)
+
+
+def check_in_step(agreement: RankAgreement, groups: Iterable[dist.ProcessGroup], advice: str = "") -> None:
+    """Needs every rank of the agreement. Raises on all, unless each of these groups can carry its next collective.
+
+    Gloo closes its connections after a timeout, which only a collective shows. Its barrier also waits for all earlier
+    work. NCCL ends the process instead, so there it is enough that the ranks have started equally many.
+    """
+    if agreement.is_alone:
+        return
+    alive = sorted(filter(distributed.is_alive, groups := set(groups)), key=name_of)
+    probed, works = list(filter(distributed.is_gloo, alive)), list[dist.Work]()
+    problem = None if len(alive) == len(groups) else "it has been destroyed"
+
+    def start_the_rest() -> None:  # In one go, and on all ranks or none: an interrupt must not break a sound group.
+        works.extend(map(dist.ProcessGroup.barrier, probed[len(works) :]))
+
+    if agreement.commit("probe", problem, start_the_rest, "A process group has failed."):
+        try:
+            for work in works:
+                _wait(work, agreement.timeout)
+        except RuntimeError as error:
+            problem = str(error)
+    counts = {name_of(group): distributed.operations_issued(group) for group in alive if group not in probed}
+    if found := agreement.agree("probed", (problem, counts), _first_problem, seconds=agreement.timeout):
+        raise RankError(f"A process group can no longer be used: {found}. {advice}".strip())
+
+
+def _first_problem(messages: Mapping[int, tuple[str | None, dict[str, int | None]]]) -> str | None:
+    seen: dict[str, int | None] = {}
+    for problem, counts in messages.values():
+        if problem:
+            return problem[:LONGEST_REASON].rstrip(".")
+        if any(seen.setdefault(name, count) != count for name, count in counts.items()):
+            return "its ranks have started different numbers of collectives"
+    return None
 
 
 def _late(timeout: float) -> str:

@@ -16,6 +16,7 @@ from . import hosts
 DEFAULT_TIMEOUT = 600.0
 SHORT_WAIT = 3.0  # For ranks that a call can do without.
 GRACE = 1.0  # For an answer that should come at once.
+THREAD_NAME = "deepspeed_clean"
 
 _LONGEST_TIMEOUT = 1e8  # Three years. Locks and C++ clocks overflow not far above.
 _SIGNAL_CHECK = 0.05
@@ -60,12 +61,16 @@ class Task(Generic[T]):
         self._done, self._claimed = threading.Event(), threading.Lock()
         self.error: BaseException | None = None
         self._action: Callable[[], T] | None = action
-        self._thread = threading.Thread(target=self._run, name="deepspeed_clean", daemon=True)
+        self._thread: threading.Thread | None = None
         if start:
             self.start()
 
     def start(self) -> None:
+        """Start the call. It can be repeated after an interrupt, since only one thread gets to run it."""
+        if self._claimed.locked():
+            return
         try:
+            self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
             self._thread.start()
         except RuntimeError:  # Python 3.12 starts no threads in an `atexit` handler.
             self._run()
@@ -95,7 +100,7 @@ class Task(Generic[T]):
         while not self._done.wait(min(deadline - time.monotonic(), longest)):
             if time.monotonic() >= deadline:
                 return False
-        if self._thread.is_alive():
+        if self._thread is not None and self._thread.is_alive():
             self._thread.join()
         return True
 

@@ -8,8 +8,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from .._compat import features
-from ..distributed import calls, opening
+from .._compat import features, group_caches
+from ..distributed import calls, collectives, opening
 from ..distributed.agreement import RankAgreement
 from ..distributed.deadlines import seconds_in
 from ..distributed.streams import Synchronization
@@ -17,9 +17,12 @@ from ..errors import DeepSpeedCleanError, DoesNotFitError, NoWeightsError, Optio
 from ..shards import edits
 from . import support
 from .model import Model
-from .view import parameters_in
+from .view import Engine, parameters_in
 
 _UNCHANGED = "Nothing was changed."
+NEW_GROUPS = (
+    "deepspeed_clean.release() still gives the weights. To train on, start a new engine on new process groups."
+)
 
 
 class Operation:
@@ -72,6 +75,10 @@ class Operation:
         for engine in model.current:
             features.wait_for_updates(engine.raw)
         edits.write_back(parameters_in(model.given))
+
+    def check_groups(self, engine: Engine) -> None:
+        """Needs every rank. Raises on all of them if the engine could not train on, because a group has failed."""
+        collectives.check_in_step(self.agreement, group_caches.used_in_training(engine.raw), NEW_GROUPS)
 
     def commit(self, message: object, write: Callable[[], None], if_broken: str) -> bool:
         """Needs the call's ranks. Either all write, or none does. Returns which; they do if their messages are equal.

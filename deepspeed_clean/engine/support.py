@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 
-from .._compat import anatomy, blocks, features, optimizers, partitions, pytorch, quantized, training_state
+from .._compat import anatomy, blocks, features, optimizers, partitions, passes, pytorch, quantized, training_state
 from ..errors import DeepSpeedCleanError, NoWeightsError, OptionError
 from ..memory import caches
 from ..shards import pending, zero3
@@ -22,6 +22,7 @@ Verb = Literal[
     "wake()",
     "snapshot()",
     "restore()",
+    "recoverable()",
     "iter_weights()",
     "save_weights()",
     "load_weights()",
@@ -30,6 +31,7 @@ Verb = Literal[
 ]
 
 _COPYING: tuple[Verb, ...] = ("snapshot()", "restore()")
+_STEP: Verb = "recoverable()"
 _READING: tuple[Verb, ...] = ("iter_weights()", "save_weights()")
 _WEIGHTS: tuple[Verb, ...] = (*_READING, "load_weights()")
 _RESET: Verb = "load_weights(reset_optimizer=True)"
@@ -81,13 +83,13 @@ RULES = (
     Rule(
         "the module is only a part of a running engine's model",
         lambda model: model.is_layer,
-        ("release()", "sleep()", "wake()", *_COPYING, _RESET, "watch()"),
+        ("release()", "sleep()", "wake()", *_COPYING, _STEP, _RESET, "watch()"),
         "Pass that engine, or its whole model.",
     ),
     Rule(
         "the model's teardown has not finished",
         _is_half_released,
-        ("sleep()", "wake()", *_COPYING, *_WEIGHTS),
+        ("sleep()", "wake()", *_COPYING, _STEP, *_WEIGHTS),
         _RELEASE_FIRST,
     ),
     Rule(
@@ -99,10 +101,10 @@ RULES = (
     Rule(
         "the engine is asleep",
         lambda model: any(engine.roles_asleep for engine in model.current),
-        _COPYING,
+        (*_COPYING, _STEP),
         "Call deepspeed_clean.wake() first.",
     ),
-    Rule("a backward pass is running", lambda _: pytorch.is_backward_running(), ("sleep()", *_COPYING)),
+    Rule("a backward pass is running", lambda _: pytorch.is_backward_running(), ("sleep()", *_COPYING, _STEP)),
     Rule(
         "the last backward pass did not finish", _any_engine(training_state.has_unreduced_gradients), ("snapshot()",)
     ),
@@ -115,13 +117,13 @@ RULES = (
     Rule(
         "gradients are being held back",
         _any_engine(features.holds_back_gradients),
-        _COPYING,
+        (*_COPYING, _STEP),
         "Leave the no_sync() or coalesce_grad_reduction() block first.",
     ),
     Rule(
         "a GatheredParameters block is open",
         lambda model: blocks.open_on([p for e in model.current for p in e.params if partitions.is_partitioned(p)]),
-        _COPYING,
+        (*_COPYING, _STEP),
         "Leave it first.",
     ),
     Rule(
@@ -140,7 +142,7 @@ RULES = (
     Rule(
         "offload_states() has moved the engine's state",
         _any_engine(features.has_offloaded_states),
-        (*_COPYING, _RESET),
+        (*_COPYING, _STEP, _RESET),
         "Call reload_states() first.",
     ),
     Rule(
@@ -162,13 +164,13 @@ RULES = (
         "deepspeed_clean.release(model) repairs that, and patch() prevents it.",
     ),
     Rule("a captured CUDA graph has the addresses of its tensors", _is_in_a_cuda_graph, ("sleep()",)),
-    Rule("the engine keeps state on NVMe", _any_engine(features.uses_nvme), _COPYING),
+    Rule("the engine keeps state on NVMe", _any_engine(features.uses_nvme), (*_COPYING, _STEP)),
     Rule("GPUDirect Storage has the addresses of its buffers", _any_engine(features.uses_gds), ("sleep()",)),
-    Rule("DeepCompile keeps state in C++", _any_engine(features.uses_deepcompile), ("sleep()", *_COPYING)),
+    Rule("DeepCompile keeps state in C++", _any_engine(features.uses_deepcompile), ("sleep()", *_COPYING, _STEP)),
     Rule(
         "ZenFlow, SuperOffload and Reflow keep state in workers of their own",
         _any_engine(features.has_state_in_workers),
-        ("sleep(folder=...)", *_COPYING, _RESET),
+        ("sleep(folder=...)", *_COPYING, _STEP, _RESET),
     ),
     Rule(
         "ZenFlow has updates under way that would overwrite the new weights",
@@ -184,8 +186,24 @@ RULES = (
     Rule(
         "Muon and the 1-bit optimizers keep state that cannot be reached",
         _any_engine(optimizers.has_hidden_state),
-        (_RESET,),
-        "Start a new engine.",
+        (_STEP, _RESET),
+    ),
+    Rule(
+        "there are gradients from before the block, which a failure would lose",
+        _any_engine(passes.has_gradients),
+        (_STEP,),
+        "Put all micro-batches of a step inside one block.",
+    ),
+    Rule(
+        "pipeline, hybrid and AutoEP engines have state of their own in a step",
+        _any_engine(features.has_own_passes),
+        (_STEP,),
+    ),
+    Rule(
+        "this release of DeepSpeed is too old",
+        _any_engine(lambda engine: not passes.can_be_abandoned(engine)),
+        (_STEP,),
+        "Install 0.18 or later.",
     ),
 )
 

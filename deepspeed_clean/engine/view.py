@@ -54,6 +54,7 @@ class Bookkeeping:
     weights_after_update: object = None  # Enough to tell whether they have been edited since.
     frozen_at_start: list[nn.Parameter] = field(default_factory=list)
     frozen_in_backward: set[nn.Parameter] | None = None  # In every pass since the last update. None: there was none.
+    is_in_backward: bool = False  # It stays so after a pass that raised.
     first_nodes: dict[str, int] = field(default_factory=dict)  # In autograd, after the last "update" and "forward".
     forced_state: State | None = None
     is_copy: bool = False

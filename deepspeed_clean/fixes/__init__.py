@@ -13,6 +13,7 @@ from . import (
     balanced_stack,
     collectable,
     converted_experts,
+    failed_backward,
     failed_start,
     frozen_layers,
     full_destroy,
@@ -62,6 +63,7 @@ _MODULES = (
     saved_views,
     trainer_saves,
     reference_sync,
+    failed_backward,
 )
 FIXES = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 

@@ -69,6 +69,13 @@ def counters_for(engine: Engine) -> list[tuple[object, tuple[str, ...]]]:
     return [root for each in owners for root in ((each, ("step",)), (each.gradient_state, ("sync_gradients",)))]
 
 
+def restart_accumulation(engine: Engine) -> None:
+    """Have the Accelerator of this engine, if there is one, count its micro-batches from the start of a step."""
+    for holder, names in counters_for(engine):
+        if "step" in names:
+            vars(holder)["step"] = 0
+
+
 def is_for_deepspeed(accelerator: Accelerator) -> bool:
     return "deepspeed_engine_wrapped" in vars(accelerator)
 

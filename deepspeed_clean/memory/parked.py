@@ -16,7 +16,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from .._compat import HOST, pytorch, storages
+from .._compat import HOST, accelerator, pytorch, storages
 from .._compat.pytorch.storages import BuiltinCall
 from ..errors import DoesNotFitError
 from ..reports import Role, format_bytes
@@ -55,18 +55,13 @@ class Slot:
 
     @property
     def __array_interface__(self) -> dict[str, object]:
-        return {
-            "shape": (len(self.values),),
-            "typestr": "|u1",
-            "data": (self._visible.data_ptr(), False),
-            "version": 2,
-        }
+        return _interface(self._visible.data_ptr(), len(self.values))
 
     def as_storage(self) -> Storage:
         """Return a storage on the original device, which keeps this slot alive."""
         if self.origin.device == HOST:
             return torch.from_numpy(np.asarray(self)).untyped_storage()
-        return torch.as_tensor(_OnGpu(self), device=self.origin.device).untyped_storage()
+        return torch.as_tensor(_OnGpu(self, self.__array_interface__), device=self.origin.device).untyped_storage()
 
 
 class PagedSlot(Slot):
@@ -84,8 +79,17 @@ class PagedSlot(Slot):
 
 
 class _OnGpu:
-    def __init__(self, slot: Slot) -> None:
-        self.slot, self.__cuda_array_interface__ = slot, slot.__array_interface__
+    def __init__(self, owner: object, interface: dict[str, object]) -> None:
+        self.owner, self.__cuda_array_interface__ = owner, interface
+
+
+def _interface(address: int, nbytes: int) -> dict[str, object]:
+    return {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+
+
+def seen_from_gpu(pinned: torch.Tensor) -> torch.Tensor:
+    """Return these pinned bytes as a tensor of this rank's GPU, which reads and writes them across the link."""
+    return torch.as_tensor(_OnGpu(pinned, _interface(pinned.data_ptr(), len(pinned))), device=accelerator.device())
 
 
 _slots: dict[int, weakref.ref[Slot]] = {}

@@ -52,6 +52,7 @@ class Snapshot:
                     "This snapshot's engine has been destroyed, collected or replaced by a newer one."
                 )
             call.open("restore()", Model.of(engine.raw), hosts.all_ranks())
+            call.check_groups(engine)
             if self._merged not in (None, peft_adapters.merged(engine.model)):
                 raise OptionError("Merging or unmerging adapters has changed frozen weights, which were not saved.")
             state = cast(SavedState, engine.bookkeeping.snapshots[self._key])

@@ -1,17 +1,15 @@
 """Everything on one rank that decides how an engine trains on."""
 
-import random
 import weakref
 from collections.abc import Callable, Iterable
 
-import numpy as np
 import torch
-from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from .. import heap
-from .._compat import HOST, accelerator, fp8, modules, partitions, quantized, training_state
+from .._compat import HOST, fp8, modules, partitions, quantized, training_state
 from ..engine import extra_state, listing
+from ..engine.generators import Generators
 from ..engine.view import Engine, modules_in
 from ..errors import OptionError
 from ..shards import zero3
@@ -130,24 +128,6 @@ def _outside_schedulers(engine: Engine) -> list[object]:
 def _groups_of(scheduler: object) -> list[object]:
     optimizer = getattr(scheduler, "__dict__", {}).get("optimizer")
     return getattr(optimizer, "param_groups", None) or []
-
-
-class Generators:
-    """Python's, NumPy's, and PyTorch's for the host and for this rank's device."""
-
-    def __init__(self) -> None:
-        self._python, self._numpy, self._host = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        self._device = accelerator.device()
-        self._on_device = None if self._device == HOST else get_accelerator().get_rng_state(self._device.index)
-
-    def restore_python_and_numpy(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-
-    def restore_pytorch(self) -> None:
-        torch.set_rng_state(self._host)
-        if self._on_device is not None:
-            get_accelerator().set_rng_state(self._on_device, self._device.index)
 
 
 class Structure:

@@ -60,6 +60,8 @@ def load_weights(
             options=f"{strict=}",
             layout=lambda: splits.layout_of(weights()),
         )
+        for engine in model.running:
+            call.check_groups(engine)
         for engine in model.running if reset_optimizer else ():
             for kind in optimizers.unknown_kinds(engine.raw):
                 message = f"Only the `state` of {kind} is reset. Whatever else it has learnt stays."

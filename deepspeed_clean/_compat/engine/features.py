@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
+from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.utils import z3_leaf_module as is_leaf
 from torch import nn
@@ -100,6 +101,11 @@ def is_capturable(engine: DeepSpeedEngine) -> bool:
     groups = getattr(vars(engine).get("basic_optimizer"), "param_groups", ())
     is_harvesting = getattr(vars(engine).get("_config"), "graph_harvesting", False)
     return is_harvesting or any(group.get("capturable") for group in groups)
+
+
+def has_own_passes(engine: DeepSpeedEngine) -> bool:
+    is_subclass = isinstance(engine, PipelineEngine | DeepSpeedHybridEngine)
+    return is_subclass or bool(auto_ep_layers(engine.module))
 
 
 def has_offloaded_states(engine: DeepSpeedEngine) -> bool:

@@ -41,7 +41,7 @@ _PATTERNS: tuple[tuple[str, Role], ...] = (
 _KNOWN_PACKAGES = ("torch.optim.", "deepspeed.ops.", "bitsandbytes.", "transformers.", "apex.")
 _GRADIENTS = (
     *("averaged_gradients", "all_grad_tensors", "accumulated_grads_in_cpu", "grad_partitions_flat_buffer"),
-    *("norm_for_param_grads", "inf_or_nan_tracker"),
+    *("grad_partitions_flat_buffers", "norm_for_param_grads", "inf_or_nan_tracker"),
 )
 
 
@@ -146,9 +146,22 @@ def optimizer_state(engine: DeepSpeedEngine) -> Iterator[tuple[torch.Tensor, str
                     yield from ((key, str(name), value) for name, value in entry.items() if torch.is_tensor(value))
 
 
-def _torch_optimizers(engine: DeepSpeedEngine) -> list[torch.optim.Optimizer]:
+def torch_optimizers(engine: DeepSpeedEngine) -> list[torch.optim.Optimizer]:
     parts = anatomy.parts_of(engine).values()
     return [part for part in parts if isinstance(part, torch.optim.Optimizer) and "state" in vars(part)]
+
+
+def stepped_tensors(engine: DeepSpeedEngine) -> Iterator[tuple[torch.optim.Optimizer, dict[str, Any], torch.Tensor]]:
+    """Yield each tensor that an update hands to an optimizer, after that optimizer and its group."""
+    wrapper = anatomy.wrapper_of(engine)
+    if not has_zero3_layout(wrapper):
+        for each in torch_optimizers(engine):
+            yield from ((each, group, tensor) for group in each.param_groups for tensor in group["params"])
+        return
+    for index, flat in enumerate(wrapper[_ZERO3]):
+        is_beside = wrapper["offload_optimizer"] and wrapper["subgroup_to_device"][index] != "cpu"
+        optimizer = wrapper["backup_optimizer" if is_beside else "optimizer"]
+        yield optimizer, optimizer.param_groups[wrapper["sub_group_to_group_id"][index]], flat
 
 
 def is_accumulating(engine: DeepSpeedEngine) -> bool:
@@ -161,13 +174,13 @@ def is_accumulating(engine: DeepSpeedEngine) -> bool:
 
 def has_hidden_state(engine: DeepSpeedEngine) -> bool:
     """Return whether the optimizer is known to keep state that `reset_state` cannot reach."""
-    kinds = map(type, (*_torch_optimizers(engine), vars(engine).get("optimizer")))
+    kinds = map(type, (*torch_optimizers(engine), vars(engine).get("optimizer")))
     return any(word in kind.__module__ for kind in kinds for word in ("muon", "onebit"))
 
 
 def unknown_kinds(engine: DeepSpeedEngine) -> list[str]:
     """Return the optimizers that may keep state somewhere else."""
-    kinds = {type(each) for each in _torch_optimizers(engine)}
+    kinds = {type(each) for each in torch_optimizers(engine)}
     return sorted(kind.__name__ for kind in kinds if not kind.__module__.startswith(_KNOWN_PACKAGES))
 
 
@@ -203,7 +216,7 @@ def reset_state(engine: DeepSpeedEngine) -> None:
     The learning rate and its scheduler stay as they are. The master weights must be the new ones already.
     """
     wrapper = anatomy.wrapper_of(engine)
-    for optimizer in _torch_optimizers(engine):
+    for optimizer in torch_optimizers(engine):
         _forget(optimizer)
     if wrapper.get("swap_optimizer"):
         wrapper["optimizer_swapper"].purge_state()

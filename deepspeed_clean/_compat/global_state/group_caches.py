@@ -86,6 +86,14 @@ def of_engines(engines: Iterable[DeepSpeedEngine]) -> set[dist.ProcessGroup]:
     return found
 
 
+def used_in_training(engine: DeepSpeedEngine) -> set[dist.ProcessGroup]:
+    """Return the groups on which the engine gathers weights and reduces gradients. Each of their ranks lists them."""
+    state, wrapper = vars(engine), getattr(vars(engine).get("optimizer"), "__dict__", {})
+    found = [dist.group.WORLD, state.get("seq_data_parallel_group"), *(wrapper.get("real_dp_process_group") or ())]
+    found += {vars(param).get("ds_process_group") for param in engine.module.parameters()}
+    return {group for group in found if type(group) is dist.ProcessGroup}
+
+
 def of_models() -> set[dist.ProcessGroup]:
     """Return the groups that DeepSpeed's layers and ZeRO-3's shards need. Searches the heap."""
     layers = [kind for kind in heap.with_subclasses([nn.Module]) if closures.is_deepspeeds(kind)]

@@ -38,6 +38,11 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: param for name, param in module._parameters.items() if param is not None}
 
 
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    """Return the module's own table of buffers, and not a copy."""
+    return module._buffers
+
+
 def buffers_of(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
     return list(dict.fromkeys(b for module in modules for b in module._buffers.values() if b is not None))
 

@@ -71,6 +71,22 @@ def nodes_made_in(numbers: range, tensor: torch.Tensor, seen: set[Node]) -> list
     return found
 
 
+def drop_queued_gradients() -> None:
+    """Empty this thread's queue, where a backward pass that raised leaves the gradients that it had yet to pass on.
+
+    A pass takes the nodes with the highest numbers first, so this one goes through all the others before its own.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        result: Any = torch.zeros((), device="cpu", requires_grad=True).clone()
+        result.grad_fn._set_sequence_nr(0)
+        result.backward()
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward pass ends, unless it raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def attach_to_graph(tensor: torch.Tensor, token: object) -> bool:
     """Make the tensor's graph refer to the token for as long as it lives. False if it has none."""
     if (node := node_of(tensor)) is not None:

@@ -58,6 +58,15 @@ def modifiers(block: GatheredParameters) -> dict[int, int | None]:
     }
 
 
+def is_for_writing(block: GatheredParameters) -> bool:
+    return bool(block.enabled) and block.src_rank is not None
+
+
+def give_up_writing(block: GatheredParameters) -> None:
+    """Make the block's exit drop its edits, and start no collective."""
+    block.src_rank, block._param_versions = None, None
+
+
 def withdraw(block: GatheredParameters, ids: Collection[int]) -> None:
     """Take parameters out of a block, so that its exit leaves them alone."""
     if _DEPTH:

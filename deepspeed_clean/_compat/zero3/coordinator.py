@@ -101,3 +101,24 @@ def end_holds_on(module: nn.Module, offload: DeepSpeedZeRoOffload) -> None:
             for param in (_used_by(module) & holder.ds_recompute_parameters) - _used_by(holder):
                 holder.ds_recompute_parameters.discard(param)
                 param.ds_active_sub_modules.discard(holder.ds_id)
+
+
+def abandon_pass(offload: DeepSpeedZeRoOffload) -> None:
+    """Forget the pass that was under way, and the order of modules that earlier ones have shown. It waits for nothing.
+
+    Ranks can have stopped anywhere, and each prefetches by what it remembers.
+    """
+    coordinator = offload.param_coordinator
+    offload.module.ds_inflight_param_registry.clear()
+    if not coordinator.is_invalid_trace():
+        coordinator._invalidate_trace()
+    vars(coordinator).get(_IN_BACKWARD, {}).clear()
+    for module in offload.module.modules():
+        state = vars(module)
+        state.get("ds_recompute_parameters", set()).clear()
+        state.update({name: 0 for name in ("applied_pre_backward_ref_cnt", "ds_grads_remaining") if name in state})
+
+
+def number_of(module: object) -> int | None:
+    """Return the serial number that ZeRO-3 has given a module. It is the same on every rank."""
+    return getattr(module, "__dict__", {}).get("ds_id")

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -64,6 +65,15 @@ def depth() -> int:
 def unwind_to(running: int) -> None:
     while depth() > running and is_forward_running():
         _STACK.pop()
+
+
+def cut_back_to(earlier: Iterable[object]) -> None:
+    """Remove the modules that have started since `models()` gave this list. A root is on it once while it rests."""
+    counts = Counter(map(id, earlier))
+    for index in reversed(range(len(_STACK))):
+        entry = _STACK[index]
+        if not _is_weak(entry) and sum(found is entry for found in _STACK) > counts[id(entry)]:
+            del _STACK[index]
 
 
 def _after_forward(module: nn.Module, args: object, output: object) -> None:

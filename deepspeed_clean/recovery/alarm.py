@@ -1,0 +1,94 @@
+"""The thread through which a rank hears of a failure, while its own thread may be waiting in a collective."""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._compat import distributed
+from ..distributed import GRACE, RankAgreement, calls, poll
+from ..distributed.deadlines import Task
+from ..distributed.protocol import RankFailedError
+from . import journal
+from .journal import Collective, Journal
+
+_PAUSE = 0.02
+_POLLS_A_SECOND = 4000  # At most, by all ranks together.
+
+
+class Outcome(NamedTuple):
+    agreement: RankAgreement  # For the rest of the recovery.
+    first_rank: int  # The one that sounded the alarm.
+    unmatched: list[Collective]  # Some ranks have started these, and some have not.
+    is_ahead: bool  # This rank has started some of them, so it will get a dummy's values.
+    groups: set[str]  # Those on which any rank has started a collective.
+
+
+class Alarm:
+    """When any rank sounds it, the block's meetings are off, each rank stops its journal, and all compare theirs."""
+
+    def __init__(self, meetings: RankAgreement, noted: Journal, has_updated: Callable[[], bool]) -> None:
+        self._meetings, self._timeout = meetings, meetings.timeout
+        self._journal, self._has_updated, self._call = noted, has_updated, calls.current()[-1]
+        self._store = distributed.shared_store(f"alarms/{meetings.call}")
+        self._woken, self._reason, self._patience = threading.Event(), "", meetings.timeout
+        self._task = Task(self._run, start=False)
+
+    def start(self) -> None:
+        self._task.start()
+
+    def sound(self, reason: str, patience: float) -> None:
+        """`patience` is how many seconds the other ranks have to answer."""
+        if not self._reason:
+            self._patience, self._reason = patience, reason
+        self._woken.set()
+
+    def give_up(self, reason: str) -> None:
+        """Keep the other ranks from waiting for this one, which takes no part in a recovery."""
+        Task(lambda: self._store.set("lost", reason)).wait(GRACE)
+
+    def close(self) -> None:
+        self._woken.set()
+        self._task.wait(GRACE)
+
+    def outcome(self) -> Outcome:
+        """Wait until the ranks have compared their journals. This rank must have sounded the alarm."""
+        complaint = f"The other ranks did not answer within the timeout of {self._timeout:g} s."
+        found = self._task.result_within(self._patience + 5 * GRACE, complaint)
+        assert found is not None
+        return found
+
+    def _run(self) -> Outcome | None:
+        while not self._woken.wait(max(_PAUSE, len(self._meetings.ranks) / _POLLS_A_SECOND)):
+            # After a failure that follows the update, the others finish theirs first.
+            if self._store.check(["first"]) and (self._has_updated() or self._store.check(["now"])):
+                return self._compare()
+        if not self._reason:
+            return None
+        self._store.compare_set("first", "", str(self._meetings.rank))
+        if not self._has_updated():
+            self._store.set("now", "1")
+        self._meetings.leave(self._reason)
+        calls.give_up(self._call, self._reason)
+        return self._compare()
+
+    def _compare(self) -> Outcome:
+        self._journal.is_stopped = True
+        poll(lambda: not self._journal.is_in_a_batch, self._timeout)
+        started = self._journal.collectives()
+        agreement = RankAgreement(self._meetings.ranks, self._timeout, "the recovery of a step", channel="recovery/")
+        latest = journal.latest(started)
+        matched = agreement.agree(
+            "count", latest, journal.count_matched, seconds=self._patience, while_waiting=self._look
+        )
+        own = [each for each in started if each["number"] >= matched[each["sequence"]]]
+        first_rank = int(self._store.get("first"))
+        unmatched = agreement.agree("compare", own, journal.merge)
+        if agreement.rank == agreement.ranks[0]:
+            self._store.delete_key("first")
+            self._store.delete_key("now")
+        groups = {sequence.rpartition("/")[0] for sequence in matched}
+        return Outcome(agreement, first_rank, unmatched, bool(own), groups)
+
+    def _look(self) -> None:
+        if self._store.check(["lost"]):
+            raise RankFailedError(self._store.get("lost").decode(errors="replace"))

@@ -1,9 +1,13 @@
-"""`watch()` for a transformers or TRL Trainer."""
+"""`watch()` and `recoverable()` for a transformers or TRL Trainer."""
 
+from datetime import timedelta
 from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..distributed import DEFAULT_TIMEOUT, seconds_in
+from ..errors import OptionError
+from ..recovery import splitting
 from . import WatchingCallback
 
 
@@ -19,3 +23,15 @@ class WatchCallback(WatchingCallback, TrainerCallback):  # type: ignore[misc]
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
         self._stop()
+
+
+def split_batches_on_oom(trainer: Trainer, *, timeout: float | timedelta = DEFAULT_TIMEOUT) -> None:
+    """Make the Trainer repeat a step that runs out of memory on any rank, in smaller micro-batches.
+
+    Args:
+        trainer: A transformers Trainer, or TRL's `SFTTrainer` or `DPOTrainer`. Every rank passes its own.
+        timeout: How many seconds to wait for the other ranks at any one point.
+    """
+    if not isinstance(trainer, Trainer):
+        raise OptionError(f"Expected a transformers Trainer, not {type(trainer).__name__}.")
+    splitting.install(trainer, seconds_in(timeout))

@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 is_module=arguments.module,
                 watch=watch,
                 skip=arguments.skip,
+                splits_batches=arguments.split_batches,
             )
         if arguments.command == "show":
             print(show.run(arguments.files, arguments.plot))
@@ -70,10 +71,12 @@ def _parser() -> argparse.ArgumentParser:
         "run",
         help=summary,
         description=summary,
-        usage="%(prog)s [-h] [--watch] [--remedy] [--skip FIX] [-m] SCRIPT [ARGS ...]",
+        usage="%(prog)s [-h] [--watch] [--remedy] [--split-batches] [--skip FIX] [-m] SCRIPT [ARGS ...]",
     )
     running.add_argument("--watch", action="store_true", help="watch each engine that trains, and print its report")
     running.add_argument("--remedy", action="store_true", help="as --watch, and cure the growth that can be cured")
+    summary = "have each Trainer repeat a step that runs out of memory, in smaller micro-batches"
+    running.add_argument("--split-batches", action="store_true", help=summary)
     running.add_argument("--skip", metavar="FIX", action="append", default=[], help="leave out this fix of patch()")
     running.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
     running.add_argument(

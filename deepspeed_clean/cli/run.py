@@ -14,13 +14,20 @@ _STARTUP = Path(__file__).with_name("startup")
 
 
 def run(
-    target: str, arguments: Sequence[str], *, is_module: bool, watch: str = "", skip: Sequence[str] = ()
+    target: str,
+    arguments: Sequence[str],
+    *,
+    is_module: bool,
+    watch: str = "",
+    skip: Sequence[str] = (),
+    splits_batches: bool = False,
 ) -> NoReturn:
     """Replace this process by the script's. `watch` is "watch", "remedy" or empty."""
     command = [sys.executable, *_interpreter_flags(), "-m", target] if is_module else _command_for(target)
     paths = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     variables = {"PYTHONPATH": paths} | ({"DEEPSPEED_CLEAN_WATCH": watch} if watch else {})
     variables |= {"DEEPSPEED_CLEAN_SKIP": " ".join(skip)} if skip else {}
+    variables |= {"DEEPSPEED_CLEAN_SPLIT_BATCHES": "1"} if splits_batches else {}
     try:
         os.execve(command[0], [*command, *arguments], {**os.environ, **variables})
     except OSError as error:

@@ -32,9 +32,13 @@ def objects_in(model: nn.Module) -> dict[str, object]:
     return {name: state for name, state in found if state is not None and not isinstance(state, torch.Tensor)}
 
 
+def copy_of(state: object) -> object:
+    return copy.deepcopy(state.detach() if isinstance(state, torch.Tensor) else state)
+
+
 def setter(module: nn.Module, state: object) -> Callable[[], None]:
     """Return what gives the module a copy of this state, as it is now."""
-    kept = copy.deepcopy(state.detach() if isinstance(state, torch.Tensor) else state)
+    kept = copy_of(state)
     return lambda: module.set_extra_state(copy.deepcopy(kept))
 
 

@@ -21,7 +21,9 @@ Verb = Literal[
     "sleep(folder=...)",
     "wake()",
     "snapshot()",
+    "snapshot(portable=True)",
     "restore()",
+    "restore(into=...)",
     "recoverable()",
     "iter_weights()",
     "save_weights()",
@@ -31,6 +33,7 @@ Verb = Literal[
 ]
 
 _COPYING: tuple[Verb, ...] = ("snapshot()", "restore()")
+_PORTABLE: tuple[Verb, ...] = ("snapshot(portable=True)", "restore(into=...)")
 _STEP: Verb = "recoverable()"
 _READING: tuple[Verb, ...] = ("iter_weights()", "save_weights()")
 _WEIGHTS: tuple[Verb, ...] = (*_READING, "load_weights()")
@@ -98,6 +101,7 @@ RULES = (
         ('release(weights="rank0")',),
         "Pass weights='cpu'.",
     ),
+    Rule("model parallelism gives each rank other parameters", lambda model: model.splits, _PORTABLE),
     Rule(
         "the engine is asleep",
         lambda model: any(engine.roles_asleep for engine in model.current),
@@ -154,7 +158,7 @@ RULES = (
     Rule(
         "an adapter is merged into the weights",
         lambda model: any(vars(module).get("merged_adapters") for module in modules_in(model.given)),
-        ("load_weights()",),
+        (*_PORTABLE, "load_weights()"),
         "Call unmerge_adapter() first.",
     ),
     Rule(
@@ -186,7 +190,13 @@ RULES = (
     Rule(
         "Muon and the 1-bit optimizers keep state that cannot be reached",
         _any_engine(optimizers.has_hidden_state),
-        (_STEP, _RESET),
+        (*_PORTABLE, _STEP, _RESET),
+    ),
+    Rule(
+        "a step is under way, whose gradients cannot be carried",
+        _any_engine(passes.has_gradients),
+        _PORTABLE,
+        "Finish the step first.",
     ),
     Rule(
         "there are gradients from before the block, which a failure would lose",

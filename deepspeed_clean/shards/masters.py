@@ -24,8 +24,14 @@ def of(engine: DeepSpeedEngine) -> dict[nn.Parameter, ShardedTensor]:
 def copies_in(engine: DeepSpeedEngine) -> dict[nn.Parameter, ShardedTensor]:
     """Return what the optimizer steps in place of each parameter. ZeRO makes such a copy of fp32 parameters too."""
     wrapper = anatomy.wrapper_of(engine)
-    divide = partial(_in_row_of_shards, wrapper) if optimizers.has_zero3_layout(wrapper) else _in_flat_buffer
-    return dict(pair for part in optimizers.master_parts(wrapper) for pair in divide(part))
+    return dict(pair for part in optimizers.master_parts(wrapper) for pair in divide(wrapper, part))
+
+
+def divide(
+    wrapper: anatomy.WrapperAttributes, part: optimizers.MasterPart
+) -> Iterator[tuple[nn.Parameter, ShardedTensor]]:
+    """Yield each parameter's elements of a part."""
+    return _in_row_of_shards(wrapper, part) if optimizers.has_zero3_layout(wrapper) else _in_flat_buffer(part)
 
 
 def _in_flat_buffer(part: optimizers.MasterPart) -> Iterator[tuple[nn.Parameter, ShardedTensor]]:

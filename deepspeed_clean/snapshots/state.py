@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import nn
 
-from .. import heap
 from .._compat import HOST, fp8, modules, partitions, quantized, training_state
 from ..engine import extra_state, listing
 from ..engine.generators import Generators
 from ..engine.view import Engine, modules_in
 from ..errors import OptionError
 from ..shards import zero3
-from . import storages
+from . import schedules, storages
 from .image import Graph, Image, Root, Writer
 
 # Lightning keeps the name of the running hook in the last.
@@ -33,7 +32,7 @@ class SavedState:
         self._saved = [weakref.ref(p) for p in params if not trainable_only or p.requires_grad or p in stepped]
 
         self._roots: list[Root] = [*training_state.roots(engine.raw), *outside]
-        self._roots += [(scheduler, None) for scheduler in _outside_schedulers(engine)]
+        self._roots += [(scheduler, None) for scheduler in schedules.outside_schedulers(engine)]
         if not trainable_only:
             self._roots += [(module, training_state.of_quantized_layer(module)) for module in self._modules]
         holders = dict.fromkeys(extra_state.holders(engine.model).values())
@@ -108,26 +107,6 @@ def _stays_gathered(param: torch.Tensor) -> bool:
     """
     is_whole = partitions.is_partitioned(param) and partitions.is_gathered(param) and partitions.has_its_shape(param)
     return is_whole and partitions.is_persistent(param) and zero3.gathers_exactly(param)
-
-
-def _outside_schedulers(engine: Engine) -> list[object]:
-    """Find the other schedulers on the optimizer.
-
-    Trainers and scripts often keep the scheduler to themselves. Its optimizer may be a wrapper of ours.
-    """
-    if not engine.trains:
-        return []
-    own = {id(group) for group in engine.raw.optimizer.param_groups}
-    return [
-        scheduler
-        for scheduler in heap.instances(*training_state.scheduler_classes())
-        if scheduler is not engine.raw.lr_scheduler and not own.isdisjoint(map(id, _groups_of(scheduler)))
-    ]
-
-
-def _groups_of(scheduler: object) -> list[object]:
-    optimizer = getattr(scheduler, "__dict__", {}).get("optimizer")
-    return getattr(optimizer, "param_groups", None) or []
 
 
 class Structure:

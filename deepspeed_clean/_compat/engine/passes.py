@@ -1,8 +1,6 @@
 """What a forward pass, a backward pass and the start of an update change in an engine, and how to take that back."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -163,32 +161,35 @@ def allocate_state(engine: DeepSpeedEngine) -> None:
     """Give Adam the state that it would make in the middle of its first update."""
     has_masters = bool(anatomy.wrapper_of(engine))
     for optimizer, group, tensor in optimizers.stepped_tensors(engine):
-        if not optimizer.state.get(tensor) and (has_masters or tensor.grad is not None):
-            start_state(optimizer, group, tensor)
+        if not optimizer.state.get(tensor) and (has_masters or tensor.grad is not None) and is_adam(optimizer):
+            optimizer.state[tensor] = first_state(optimizer, group, tensor)
 
 
-def start_state(optimizer: Any, group: dict[str, Any], tensor: torch.Tensor) -> None:
-    """Make a tensor's state as the optimizer's first `step` does, if that is one of Adam's."""
-    if _steps_as(optimizer, torch.optim.Adam) or _steps_as(optimizer, torch.optim.AdamW):
-        kind = torch.optim.AdamW if isinstance(optimizer, torch.optim.AdamW) else torch.optim.Adam
-        _, _, *names = inspect.signature(kind._init_group).parameters  # Lists to fill, and before 2.7 an option.
-        with _with_gradient(tensor):
-            optimizer._init_group({**group, "params": [tensor]}, *(group.get(name, []) for name in names))
-    elif _steps_as(optimizer, FusedAdam) or _steps_as(optimizer, DeepSpeedCPUAdam):
+def is_adam(optimizer: object) -> bool:
+    return any(
+        _steps_as(optimizer, kind) for kind in (torch.optim.Adam, torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdam)
+    )
+
+
+def first_state(optimizer: Any, group: dict[str, Any], tensor: torch.Tensor) -> dict[str, Any]:
+    """Return the state that an Adam would make for a tensor that has none. For other optimizers it is empty."""
+    if not is_adam(optimizer):
+        return {}
+    if isinstance(optimizer, FusedAdam | DeepSpeedCPUAdam):
         dtype = torch.float32 if getattr(optimizer, "fp32_optimizer_states", False) else tensor.dtype
         moments = {name: torch.zeros_like(tensor.data, dtype=dtype) for name in ("exp_avg", "exp_avg_sq")}
-        optimizer.state[tensor] = {"step": group.get("step", 0), **moments}
+        return {"step": group.get("step", 0), **moments}
+    kind = torch.optim.AdamW if isinstance(optimizer, torch.optim.AdamW) else torch.optim.Adam
+    _, _, *names = inspect.signature(kind._init_group).parameters  # Lists to fill, and in older releases an option.
+    gradient = tensor.grad
+    try:
+        tensor.grad = tensor.new_zeros(()).expand_as(tensor)
+        optimizer._init_group({**group, "params": [tensor]}, *(group.get(name, []) for name in names))
+        return dict(optimizer.state[tensor])
+    finally:
+        tensor.grad = gradient
+        optimizer.state.pop(tensor, None)
 
 
 def _steps_as(optimizer: object, kind: Any) -> bool:
     return inspect.unwrap(type(optimizer).step) is inspect.unwrap(kind.step)  # type: ignore[attr-defined]
-
-
-@contextlib.contextmanager
-def _with_gradient(tensor: torch.Tensor) -> Iterator[None]:
-    earlier = tensor.grad
-    try:
-        tensor.grad = tensor.new_zeros(()).expand_as(tensor)
-        yield
-    finally:
-        tensor.grad = earlier

@@ -125,6 +125,18 @@ def scheduler_classes() -> list[type]:
     return [*SCHEDULERS, *(kind for kind in named if hasattr(kind, "step") and not issubclass(kind, nn.Module))]
 
 
+def schedulers_inside(scheduler: object) -> list[object]:
+    """Return those that a `SequentialLR` chains, or the one that Accelerate has wrapped."""
+    state = getattr(scheduler, "__dict__", {})
+    return [*state.get("_schedulers", ()), *filter(None, [state.get("scheduler")])]
+
+
+def note_rates(scheduler: object, rates: list[object]) -> None:
+    """Set what a scheduler's `get_last_lr()` returns."""
+    if "_last_lr" in getattr(scheduler, "__dict__", {}):
+        vars(scheduler)["_last_lr"] = rates
+
+
 def has_unreduced_gradients(engine: DeepSpeedEngine) -> bool:
     """Return whether a ZeRO-3 parameter still has its gradient, as after a backward pass that raised."""
     return any(partitions.is_partitioned(p) and p.grad is not None for p in anatomy.trained_parameters(engine))

@@ -18,6 +18,8 @@ def _patch(deepspeed: ModuleType) -> None:
     importlib.import_module("deepspeed_clean").patch(skip=os.environ.get("DEEPSPEED_CLEAN_SKIP", "").split())
     if mode := os.environ.get("DEEPSPEED_CLEAN_WATCH"):
         importlib.import_module("deepspeed_clean.watching").watch_every_engine(remedy=mode == "remedy")
+    if os.environ.get("DEEPSPEED_CLEAN_SPLIT_BATCHES"):
+        importlib.import_module("deepspeed_clean.recovery.splitting").split_for_every_trainer()
 
 
 def _start() -> None:

@@ -19,13 +19,14 @@ QUICK_TESTS := $(CORE_TESTS) $(patsubst %,tests/teardown/test_%.py,modes refusal
 	tests/teardown/test_lists_and_modes.py
 LIVE_TESTS := $(patsubst %,tests/fixes/test_%.py,edits whole_copies frozen_layers saved_views live_model) \
 	tests/integrations/test_running_trainers.py
-NCCL_TESTS := tests/shards tests/weights tests/sleeping tests/snapshots tests/test_resolve.py tests/fixes/test_pinned_buffers.py \
+NCCL_TESTS := tests/shards tests/weights tests/sleeping tests/snapshots tests/recovery tests/test_resolve.py \
+	tests/fixes/test_pinned_buffers.py \
 	$(LIVE_TESTS) \
 	$(patsubst %,tests/distributed/test_%.py,process_groups out_of_step agreement store failed_ranks) \
 	$(patsubst %,tests/teardown/test_%.py,fault_sequences failed_teardown parallelism modes gathered capacity \
 	quantized ownership by_hand every_engine lists_and_modes)
 STACKS ?= $(basename $(notdir $(wildcard stacks/*.yml)))
-BENCHMARKS ?= compare live_weights roll_back scaling store frameworks growth overhead detection \
+BENCHMARKS ?= compare live_weights roll_back recovery scaling store frameworks growth overhead detection \
 	holders big_heap peaks creep live_model
 
 .PHONY: demo test test-all test-quick test-unfrozen test-releases test-stacks test-nccl test-upstream coverage lint bench

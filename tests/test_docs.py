@@ -16,7 +16,7 @@ from deepspeed_clean.fixes import FIXES
 
 from benchmarks import tables
 from rig import refusals
-from rig.training import Setup, assert_weights, weights
+from rig.training import Setup, assert_weights, batch, weights
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -70,12 +70,20 @@ def test_a_snippet_runs_and_does_its_job(ranks, tmp_path, snippet):
         variables["train"] = lambda model, _: variables.update(engine=Setup(2).trained(model).engine)
         variables["steps_taken"] = taken = []
         variables["edit"] = lambda engine: (replace(run).train(), taken.append(engine.global_steps))
+    if "recoverable(" in snippet:  # The middle one is too large for any machine.
+        variables["batches"] = [batch(), batch(size=1).expand(2**45), batch()]
     if ".watch(" in snippet:  # Any short run is "steady". A leak shows whether the snippet watches the loop.
         variables |= {"run": run, "leaked": []}
         loop = "for _ in range(60): run.train(1), leaked.append(run.loss.new_zeros(2**18))"
         snippet = snippet.replace("...  # The training loop, unchanged.", loop)
     exec(snippet, variables)
     is_done = "destroyed" in repr(variables["engine"]) or any(tmp_path.glob("*/model.safetensors"))
+    if "new_engine" in variables:
+        assert variables["new_engine"].global_steps == 1 and is_done
+        return
+    if "recoverable(" in snippet:
+        assert variables["engine"].global_steps == run.steps + 2 and variables["skipped"] == [1]
+        return
     if "point" in variables:
         assert variables["engine"].global_steps == run.steps < variables["steps_taken"][-1]
         return

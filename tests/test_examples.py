@@ -152,3 +152,17 @@ def test_dpo_with_varying_lengths_is_no_leak(ranks, tmp_path):
 def test_lora_on_bart_does_not_grow(ranks, flags):
     output = output_of("watch_lora_bart.py", "--tiny", "--accumulation=2", *flags)
     assert "Memory over 32 steps on rank 0: steady" in output
+
+
+def overlong_dpo(folder, *flags):
+    return output_of("dpo_overlong.py", "--model", folder, "--room-gib=0.4", *flags).split("Losses:")[1].split()
+
+
+def test_dpo_with_overlong_pairs_runs_out_of_real_memory_and_finishes_only_with_the_split(tmp_path):
+    pytest.importorskip("trl")
+    for part in (hf.llama(), hf.tokenizer()):
+        part.save_pretrained(tmp_path)
+    losses, _ = runner.run(overlong_dpo, tmp_path, ranks=2)
+    assert len(losses) == 4 and float(losses[-1]) < float(losses[0])
+    with pytest.raises(pytest.fail.Exception, match=r"OutOfMemoryError|can't allocate memory"):
+        runner.run(overlong_dpo, tmp_path, "--no-split", ranks=2)

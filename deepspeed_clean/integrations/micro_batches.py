@@ -73,8 +73,7 @@ class MicroBatch:
             and "attention_mask" not in inputs
             and inputs["position_ids"].dim() == 2
         ):
-            positions = inputs["position_ids"][0]
-            self._starts = sorted({0, *(positions == 0).nonzero().flatten().tolist(), len(positions)})
+            self._starts = _starts_in(inputs["position_ids"])
         self.samples = len(self._starts) - 1 if self._starts else rows // 2 if self._is_paired else rows
 
     def pieces(self, count: int) -> list[Piece]:
@@ -100,15 +99,14 @@ class MicroBatch:
         return found + [Piece(filler, dict.fromkeys(found[0].counts, 0) | {"spare": tokens})] * (count - real)
 
     def _cut(self, start: int, stop: int) -> Inputs:
+        offsets = [key for key in self._inputs if key.startswith("cu_seq_lens") and "position_ids" in self._inputs]
+        rest = {key: value for key, value in self._inputs.items() if key not in offsets}
         if self._starts:
-            return {key: self._sequences(key, value, self._starts, start, stop) for key, value in self._inputs.items()}
-        return {key: self._rows(key, value, start, stop) for key, value in self._inputs.items()}
-
-    @staticmethod
-    def _sequences(key: str, value: Any, starts: list[int], start: int, stop: int) -> Any:
-        if key.startswith("cu_seq_lens"):
-            return value.new_tensor([each - starts[start] for each in starts[start : stop + 1]])
-        return value[:, starts[start] : starts[stop]] if _has_rows(key, value, (1, starts[-1])) else value
+            tokens, shape = slice(self._starts[start], self._starts[stop]), (1, self._starts[-1])
+            cut = {key: value[:, tokens] if _has_rows(key, value, shape) else value for key, value in rest.items()}
+        else:
+            cut = {key: self._rows(key, value, start, stop) for key, value in rest.items()}
+        return cut | {key: self._inputs[key].new_tensor(_starts_in(cut["position_ids"])) for key in offsets}
 
     def _rows(self, key: str, value: Any, start: int, stop: int) -> Any:
         if isinstance(value, list | tuple) and len(value) == self.samples:
@@ -131,6 +129,11 @@ class MicroBatch:
         """Return the piece's part in a mean over the micro-batch."""
         unit = "labels" if "labels" in piece.counts and not self._is_paired else "samples"
         return piece.counts[unit] / max(sum(each.counts[unit] for each in pieces), 1)
+
+
+def _starts_in(positions: torch.Tensor) -> list[int]:
+    """Return where each packed sequence starts, and where the last one ends."""
+    return sorted({0, *(positions.flatten() == 0).nonzero().flatten().tolist(), positions.numel()})
 
 
 def _are_tokens(labels: Any) -> bool:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from .._compat import distributed
 from ..distributed import GRACE, RankAgreement, calls, poll
-from ..distributed.deadlines import Task
+from ..distributed.deadlines import THREAD_NAME, Task
 from ..distributed.protocol import RankFailedError
+from ..errors import RankError
 from . import journal
 from .journal import Collective, Journal
 
@@ -58,6 +59,8 @@ class Alarm:
         return found
 
     def _run(self) -> Outcome | None:
+        if threading.current_thread().name != THREAD_NAME:  # A task runs in place where no thread can start.
+            raise RankError("No thread could be started to listen for the other ranks.")
         while not self._woken.wait(max(_PAUSE, len(self._meetings.ranks) / _POLLS_A_SECOND)):
             # After a failure that follows the update, the others finish theirs first.
             if self._store.check(["first"]) and (self._has_updated() or self._store.check(["now"])):

@@ -27,7 +27,9 @@ class StoppedError(RankFailedError):
 
 class _Entry(NamedTuple):
     group: dist.ProcessGroup
-    signature: Signature
+    method: str
+    arguments: list[object]
+    keywords: tuple[str, ...]
     batch: int  # Coalesced collectives share a number, and the others have 0.
 
 
@@ -81,7 +83,8 @@ class Journal:
     ) -> object:
         if not self._is_the_steps():
             return original(group, *args, **kwargs)
-        entry = _Entry(group, process_groups.signature_of(method, args, kwargs), self.is_in_a_batch * self._batches)
+        arguments = process_groups.without_values((*args, *kwargs.values()))
+        entry = _Entry(group, method, arguments, tuple(kwargs), self._batches if self._open_batch else 0)
         started: list[object] = []
         try:
             # In this order no call can start unseen by a thread that stops the journal, and then reads it.
@@ -130,7 +133,8 @@ class Journal:
     def collectives(self) -> list[Collective]:
         entries, counts, found = list(self._entries), Counter[str](), list[Collective]()
         names = {group: collectives.name_of(group) for group in {entry.group for entry in entries}}
-        for group, signature, batch in entries:
+        for group, method, arguments, keywords, batch in entries:
+            signature = process_groups.signature_of(method, arguments, keywords)
             peers = process_groups.peers_in(signature, group.rank())
             sequence = f"{names[group]}/{peers}"
             found.append(

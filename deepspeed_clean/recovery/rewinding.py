@@ -27,11 +27,11 @@ class Start:
         self._engine, self._first_node, self._stack = engine, autograd.next_node_number(), module_stack.models()
         self._counters, self._layout = passes.Counters(engine.raw), passes.OptimizerLayout(engine.raw)
         self._generators = Generators()
-        self._modes = {module: module.training for model in models for module in modules_in(model)}
+        self._modes = {module: module.training for model in dict.fromkeys(models) for module in modules_in(model)}
         self._buffers: list[tuple[dict[str, torch.Tensor | None], dict[str, torch.Tensor | None]]] = []
         self._values: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
         # ZeRO-3 keeps small parameters whole between steps, and scripts read them.
-        whole = filter(_is_whole_and_persistent, engine.params if engine.stage == 3 else ())
+        whole = filter(_is_whole_and_persistent, pytorch.parameters_of(self._modes) if engine.stage == 3 else ())
         self._whole = [(param, param.detach()) for param in whole]
 
     def copy_buffers(self) -> None:

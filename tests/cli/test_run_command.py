@@ -169,3 +169,27 @@ def test_an_unchanged_script_is_watched(tmp_path, flag):
     report = result.stderr.partition("deepspeed-clean: Memory over 40 steps on rank 0: live-tensors")[2]
     assert "held by __main__.history" in report and "garbage-cycles" in report
     assert ("collected all garbage" in report) == (flag == "--remedy")
+
+
+TOO_LARGE = """
+import sys
+import deepspeed, torch, transformers
+
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+
+class Model(torch.nn.Linear):
+    def forward(self, x, labels):
+        torch.empty(2**50 * (len(x) > 2), device=x.device)
+        return (super().forward(x).mean(),)
+
+config = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": {"stage": 2}}
+args = transformers.TrainingArguments(".", max_steps=1, deepspeed=config, use_cpu=not torch.cuda.is_available())
+print("steps:", transformers.Trainer(Model(2, 1), args, train_dataset=[{"x": [1.0, 2.0], "labels": 0}] * 8).train()[0])
+"""
+
+
+def test_an_unchanged_trainer_splits_its_batches(tmp_path):
+    (tmp_path / "train.py").write_text(TOO_LARGE)
+    rendezvous = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+    result = run(tmp_path, "--split-batches", "train.py", MASTER_PORT=free_port(), **rendezvous)
+    assert "steps: 1" in result.stdout and result.stderr.count("ran out of memory") == 2, result.stderr

@@ -1,6 +1,6 @@
 """A random rank fails at a random operator of a step. The run then equals its undisturbed twin, bit for bit.
 
-`FAULT_SEEDS` sets how many faults each engine gets.
+`STEP_FAULTS` sets how many faults each engine gets.
 """
 
 import functools
@@ -20,7 +20,7 @@ from rig.ranks import from_all
 from rig.rolling_back import DYNAMIC
 from rig.training import Setup
 
-SEEDS = int(os.environ.get("FAULT_SEEDS", 6))
+SEEDS = int(os.environ.get("STEP_FAULTS", "6"))
 TWICE = {"gradient_accumulation_steps": 2}
 
 

@@ -94,6 +94,7 @@ KINDS = {
     "classifier": lambda: classifier(0),
     "sft with lora": lambda: sft(2, peft.LoraConfig(r=2, init_lora_weights=False)),
     "sft, packed": lambda: sft(3, packing=True, max_length=16, per_device_train_batch_size=2),
+    "sft, in one row": lambda: sft(2, packing=True, padding_free=True, max_length=16, per_device_train_batch_size=2),
     "dpo": lambda: dpo(3),
 }
 
@@ -127,7 +128,7 @@ def test_weights_and_logs_are_as_without_the_split(ranks, kind):
     logging.getLogger("deepspeed_clean").addFilter(lambda record: lines.append(record.getMessage()))
     logs, weights = outcome(KINDS[kind]())
     split_batches_on_oom(trainer := KINDS[kind]())
-    fits = {"dpo": lambda tokens: len(tokens) == 2, "sft, packed": lambda tokens: tokens.numel() <= 12}
+    fits = {"dpo": lambda tokens: len(tokens) == 2, "sft, in one row": lambda tokens: tokens.numel() <= 12}
     seen = limit(trainer, fits.get(kind, lambda tokens: len(tokens) == 1))
     split_logs, split_weights = outcome(trainer)
 
@@ -136,7 +137,7 @@ def test_weights_and_logs_are_as_without_the_split(ranks, kind):
         assert torch.allclose(split_weights[name], weight, atol=2e-6), name
     assert [size for step, size in seen if step == 2] == [size for step, size in seen if step == 0]
     assert lines == [] if dist.get_rank() else lines[0].startswith("Step 2 ran out of memory on rank(s) [1]")
-    assert kind == "sft, packed" or dist.get_rank() or [line[-8:] for line in lines] == ["2 parts.", "4 parts."]
+    assert kind.startswith("sft,") or dist.get_rank() or [line[-8:] for line in lines] == ["2 parts.", "4 parts."]
 
 
 @two_ranks

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 import torch.distributed as dist
@@ -39,14 +39,34 @@ def all_groups() -> list[dist.ProcessGroup]:
     return list(_c10d._world.pg_map)
 
 
-def signature_of(method: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Signature:
-    return Signature(method=method, args=_describe(args), kwargs={name: _describe(v) for name, v in kwargs.items()})
+class _Outline(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+def without_values(arguments: Sequence[Any]) -> list[Any]:
+    """Return arguments that keep no tensor alive. Every collective pays for this, so the rest is left for later."""
+    return [
+        _Outline(each.shape, each.dtype, each.device)
+        if isinstance(each, torch.Tensor)
+        else without_values(each)
+        if type(each) in (list, tuple)
+        else each
+        for each in arguments
+    ]
+
+
+def signature_of(method: str, arguments: Sequence[object], keywords: Sequence[str]) -> Signature:
+    """Describe a call from the result of `without_values`. The last arguments have these keywords."""
+    described, count = _describe(list(arguments)), len(arguments) - len(keywords)
+    return Signature(method=method, args=described[:count], kwargs=dict(zip(keywords, described[count:], strict=True)))
 
 
 def _describe(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, _Outline):
         return {"shape": value.shape, "dtype": str(value.dtype), "device": value.device.type}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list):
         return list(map(_describe, value))
     if isinstance(value, timedelta):
         return {"seconds": value.total_seconds()}

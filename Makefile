@@ -25,12 +25,13 @@ NCCL_TESTS := tests/shards tests/weights tests/sleeping tests/snapshots tests/re
 	$(patsubst %,tests/distributed/test_%.py,process_groups out_of_step agreement store failed_ranks) \
 	$(patsubst %,tests/teardown/test_%.py,fault_sequences failed_teardown parallelism modes gathered capacity \
 	quantized ownership by_hand every_engine lists_and_modes)
+VLLM_OPTIONS ?= --all-cases
 STACKS ?= $(basename $(notdir $(wildcard stacks/*.yml)))
 BENCHMARKS ?= compare live_weights roll_back recovery scaling store frameworks growth overhead detection \
 	holders big_heap peaks creep live_model
 
 .PHONY: demo test test-all test-quick test-unfrozen test-releases test-stacks test-nccl test-upstream coverage lint bench
-.PHONY: operators releases
+.PHONY: test-vllm operators releases
 .PRECIOUS: .stacks/%/ready
 
 demo: .venv/runtime
@@ -73,6 +74,10 @@ test-nccl:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'This target needs a GPU.'"
 	$(PYTHON) -m pytest -q -n 6 -m several_ranks $(NCCL_TESTS) $(PYTEST_OPTIONS)
 
+# Real vLLM and OpenRLHF. A third party's build of vLLM generates, and names and values are checked against its makers'.
+test-vllm: .venv/vllm/ready operators
+	.venv/vllm/bin/python -m pytest -q -n 2 --dist worksteal tests/generators $(VLLM_OPTIONS) $(PYTEST_OPTIONS)
+
 # The operators are compiled apart from this project's, since their sources are in another place.
 test-upstream: .venv/dev build/upstream/formatters
 	PATH=$(CURDIR)/$(BIN):$(CURDIR)/build/upstream/formatters/bin:$$PATH \
@@ -107,6 +112,17 @@ releases: .venv/dev $(OLDER_RELEASES:%=.releases/%/deepspeed)
 
 .venv/dev: .venv/runtime requirements-dev.txt
 	$(PIP) -r requirements-dev.txt
+	touch $@
+
+# It sees the packages of .venv behind its own. The makers' wheel is for CUDA, so only its Python is kept.
+.venv/vllm/ready: .venv/dev $(wildcard stacks/vllm/*.txt)
+	$(PYTHON) -m venv --clear .venv/vllm
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$(.venv/vllm/bin/python -c 'import site; print(site.getsitepackages()[0])')/behind.pth"
+	.venv/vllm/bin/pip install -q --no-compile --no-deps --require-hashes -r stacks/vllm/cpu-build.txt
+	.venv/vllm/bin/pip install -q --no-compile --no-deps -r stacks/vllm/packages.txt
+	.venv/vllm/bin/pip install -q --no-compile --no-deps --target .venv/vllm/makers vllm==0.32.0
+	find .venv/vllm/makers -name '*.so' -delete
 	touch $@
 
 build/upstream/formatters:

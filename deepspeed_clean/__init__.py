@@ -8,6 +8,7 @@ from .errors import (
     DeepSpeedCleanWarning,
     DestroyedError,
     DoesNotFitError,
+    GeneratorError,
     NoWeightsError,
     OptionError,
     PartialUpdateError,
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
     from .snapshots import snapshot
     from .teardown import release
     from .watching import watch
-    from .weights import iter_weights, load_weights, save_weights
+    from .weights import iter_weights, load_weights, save_weights, send_weights
 
 __version__ = "0.1.0"
 
@@ -47,6 +48,7 @@ __all__ = [
     "DestroyedError",
     "DoesNotFitError",
     "EnginesReport",
+    "GeneratorError",
     "HoldersReport",
     "MemoryReport",
     "NoWeightsError",
@@ -72,6 +74,7 @@ __all__ = [
     "save_weights",
     "scope",
     "segments",
+    "send_weights",
     "sleep",
     "snapshot",
     "unpatch",
@@ -88,6 +91,7 @@ _LAZY = {
     "iter_weights": ".weights",
     "load_weights": ".weights",
     "save_weights": ".weights",
+    "send_weights": ".weights",
     "snapshot": ".snapshots",
     "sleep": ".sleeping",
     "wake": ".sleeping",

@@ -60,6 +60,10 @@ class PartialUpdateError(DeepSpeedCleanError):
     """A `recoverable` block failed in the middle of its update, which only some of the weights have had."""
 
 
+class GeneratorError(DeepSpeedCleanError):
+    """vLLM has died, failed or not answered. The engine is as it was."""
+
+
 class DeepSpeedCleanWarning(UserWarning):
     """The package did something other than what the caller probably expects."""
 

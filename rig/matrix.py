@@ -28,7 +28,7 @@ def _covering(cases):
         covered = left.pop(best)
         left = {case: pairs - covered for case, pairs in left.items()}
     if sample is None:
-        return chosen
+        return chosen or cases
     return chosen[: sample.args[0]] + [case for case in cases if any(part in case.name for part in sample.args[1:])]
 
 
@@ -36,5 +36,7 @@ def covering(items):
     tests = collections.defaultdict(list)
     for item in items:
         tests[item.nodeid.partition("[")[0]].append(item)
-    chosen = {case for cases in tests.values() for case in (_covering(cases) if len(cases) > 1 else cases)}
+    chosen = {
+        case for cases in tests.values() for case in (_covering(cases) if hasattr(cases[0], "callspec") else cases)
+    }
     return [item for item in items if item in chosen]

@@ -96,6 +96,14 @@ class Event:
         return call.result
 
 
+class Guard:
+    """Observers that last as long as this object. Kept in an engine's bookkeeping, they end at its teardown."""
+
+    def __init__(self) -> None:
+        self.undo = ExitStack()
+        weakref.finalize(self, self.undo.close)
+
+
 def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., object]) -> None:
     """Send calls of `owner.name` to `wrapper(original, *args, **kwargs)`, until `undo` closes."""
     slots = process.slots_of(owner, name)

@@ -27,6 +27,7 @@ Verb = Literal[
     "recoverable()",
     "iter_weights()",
     "save_weights()",
+    "send_weights()",
     "load_weights()",
     "load_weights(reset_optimizer=True)",
     "watch()",
@@ -35,7 +36,7 @@ Verb = Literal[
 _COPYING: tuple[Verb, ...] = ("snapshot()", "restore()")
 _PORTABLE: tuple[Verb, ...] = ("snapshot(portable=True)", "restore(into=...)")
 _STEP: Verb = "recoverable()"
-_READING: tuple[Verb, ...] = ("iter_weights()", "save_weights()")
+_READING: tuple[Verb, ...] = ("iter_weights()", "save_weights()", "send_weights()")
 _WEIGHTS: tuple[Verb, ...] = (*_READING, "load_weights()")
 _RESET: Verb = "load_weights(reset_optimizer=True)"
 _RELEASE_FIRST = "Call deepspeed_clean.release(model) first."

@@ -61,6 +61,7 @@ class Bookkeeping:
     observers: dict[object, list[Callable[..., object]]] = field(default_factory=dict)  # By event.
     roles_asleep: frozenset[Role] = frozenset()
     sleep_guard: object = None
+    group_guard: object = None
     restore_guard: object = None  # Only while it has a part of a portable snapshot.
     idle_buffers: dict[Role, torch.Tensor] = field(default_factory=dict)  # Pinned, and kept for the next sleep.
     snapshots: dict[object, object] = field(default_factory=dict)  # Here, so that none keeps the engine alive.

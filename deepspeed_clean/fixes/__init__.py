@@ -13,11 +13,13 @@ from . import (
     balanced_stack,
     collectable,
     converted_experts,
+    destroyed_group,
     failed_backward,
     failed_start,
     frozen_layers,
     full_destroy,
     gathered_blocks,
+    generator_sync,
     master_weights,
     new_engines,
     pinned_buffers,
@@ -63,7 +65,9 @@ _MODULES = (
     saved_views,
     trainer_saves,
     reference_sync,
+    generator_sync,
     failed_backward,
+    destroyed_group,
 )
 FIXES = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 

@@ -43,6 +43,16 @@ def has_adapters(model: nn.Module) -> bool:
     return any(_is(module, _PEFT_MODEL) or _is(module, _LAYER) for module in model.modules())
 
 
+def inputs_by_weight(model: nn.Module) -> dict[nn.Parameter, list[nn.Parameter]]:
+    """Return, for each weight that has adapters, the parameters from which its merged value is computed."""
+    found: dict[nn.Parameter, list[nn.Parameter]] = {}
+    for layer in (module for module in model.modules() if _is(module, _LAYER)):
+        params = list(layer.parameters())
+        for weight in _chain(layer)[-1].parameters():
+            found[weight] = list(dict.fromkeys([*found.get(weight, ()), *params]))
+    return found
+
+
 def _refusal(what: str) -> OptionError:
     return OptionError(
         f"merge_adapters=True cannot merge {what}. Pass False, or release the model and let PEFT merge it."

@@ -45,6 +45,13 @@ def is_untied(model: PreTrainedModel, weights: Sequence[Weight]) -> bool:
     return any(all(_is_tied_on_load(model, name) for name in weight.names) for weight in weights)
 
 
+def has_own_head(model: PreTrainedModel, weights: Sequence[Weight]) -> bool:
+    """Return whether the output embeddings are among a checkpoint's weights, as they are not if tied."""
+    head = model.get_output_embeddings() if is_pretrained(model) else None
+    path = next((path for path, module in model.named_modules() if module is head), None)
+    return path is not None and any(weight.name.endswith(f"{path.rpartition('.')[2]}.weight") for weight in weights)
+
+
 def must_untie_config(model: PreTrainedModel) -> bool:
     """Return whether the saved configuration has to say that the embeddings are not tied.
 

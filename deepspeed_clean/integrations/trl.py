@@ -5,7 +5,7 @@ TRL chooses the reference model, so the notes only tell the user what it has cho
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -17,7 +17,13 @@ from ..shards import zero3
 if TYPE_CHECKING:
     from transformers import Trainer
 
+GENERATION_MODULE, LISTS_WEIGHTS = "trl.generation.vllm_generation", "_iter_named_params"
+
 _REFERENCE_ADAPTER = "ref"
+_VLLM_RUNS = (
+    "The trainer's colocated vLLM is still running, and keeps its memory. It is trainer.vllm_generation.llm. Its "
+    "sleep() frees the GPU, if vllm_enable_sleep_mode was set."
+)
 _OWN_REFERENCE = (
     "To take the trained weights as the reference, pass ref_model=copy.deepcopy(model), or save the model and load it "
     "from there."
@@ -45,19 +51,20 @@ def notes(trainer: Trainer, model: nn.Module | None) -> list[str]:
 
 
 def advice(trainer: Trainer, model: nn.Module | None) -> list[str]:
-    """Return advice on TRL's reference adapter.
+    """Return advice on a colocated vLLM, and on TRL's reference adapter.
 
     The adapter stays: the trainer needs it to go on, and it may be the only copy of the weights before this run.
     """
-    adapters = _adapters(model)
+    adapters, found = _adapters(model), [_VLLM_RUNS] if colocated(trainer) is not None else []
     # TRL gives its copy the same configuration object.
     if _is_trls(trainer) and adapters.get(_REFERENCE_ADAPTER, False) is adapters.get("default"):
         return [
+            *found,
             f"TRL has left its reference adapter, {_REFERENCE_ADAPTER!r}, on the model. It would be saved with yours, "
             f"and is in the way of the next TRL trainer. When you are done with this trainer, call "
-            f"model.delete_adapter({_REFERENCE_ADAPTER!r})."
+            f"model.delete_adapter({_REFERENCE_ADAPTER!r}).",
         ]
-    return []
+    return found
 
 
 def stale_reference(trainer: Trainer) -> str | None:
@@ -105,3 +112,22 @@ def generation_calls(trainer: Trainer) -> list[tuple[object, str, bool]] | None:
     if vars(trainer).get("vllm_generation") is not None:
         calls.append((trainer.vllm_generation, "generate", False))
     return calls
+
+
+def colocated(trainer: Trainer) -> Any:
+    """Return the object through which the trainer uses a vLLM in its own process, or None."""
+    generation = vars(trainer).get("vllm_generation")
+    return generation if getattr(generation, "llm", None) is not None else None
+
+
+def lacks_weights(generation: object) -> bool:
+    """Return whether a colocated vLLM has dropped its weights, as it does in each of its sleeps."""
+    return bool(getattr(generation, "_llm_weights_sleeping", False))
+
+
+def note_weights_sent(generation: Any) -> None:
+    generation._llm_weights_sleeping = False
+
+
+def set_gather(generation: Any, gather: object) -> None:
+    generation._dist = gather

@@ -1,13 +1,12 @@
 """Makes the calls that cannot work on a sleeping engine raise."""
 
-import weakref
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 
 from .._compat import fp8
 from .._compat.pytorch.storages import BuiltinCall
-from ..engine.events import CONSTRUCTION, TRAINING, MethodCall
+from ..engine.events import CONSTRUCTION, TRAINING, Guard, MethodCall
 from ..engine.inventory import Inventory
 from ..engine.view import Engine
 from ..errors import DeepSpeedCleanError
@@ -15,20 +14,13 @@ from ..memory import parked
 from ..reports import Role
 
 
-class _Guard:
-    """The observers of a sleeping engine. They end with this object, at the wake or in a teardown."""
-
-    def __init__(self, engine: Engine) -> None:
-        undo = ExitStack()
-        weakref.finalize(self, undo.close)
-        TRAINING.observe(undo, _around_training, engine)
-        CONSTRUCTION.observe(undo, _around_construction)
-
-
 def setting_roles(engine: Engine, roles: Collection[Role]) -> BuiltinCall:
     """Guard the engine, and return the action that records which of its roles are asleep."""
     if engine.bookkeeping.sleep_guard is None:
-        engine.bookkeeping.sleep_guard = _Guard(engine)
+        guard = Guard()
+        TRAINING.observe(guard.undo, _around_training, engine)
+        CONSTRUCTION.observe(guard.undo, _around_construction)
+        engine.bookkeeping.sleep_guard = guard
     return partial(setattr, engine.bookkeeping, "roles_asleep", frozenset(roles))
 
 

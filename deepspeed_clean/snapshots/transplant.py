@@ -1,9 +1,8 @@
 """Putting a portable snapshot's state into an engine, which may divide it among the ranks in another way."""
 
 import copy
-import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -12,7 +11,7 @@ from .._compat import fp8, optimizers, partitions, passes, training_state
 from .._compat.engine import progress
 from ..distributed import RankAgreement, hosts
 from ..engine import extra_state, listing
-from ..engine.events import TRAINING, MethodCall
+from ..engine.events import TRAINING, Guard, MethodCall
 from ..engine.listing import Weight
 from ..engine.model import Model
 from ..engine.view import Engine, modules_in
@@ -155,7 +154,8 @@ class Transplant:
 
     def block_training(self) -> None:
         """Make the engine raise until `write` has finished."""
-        self._engine.bookkeeping.restore_guard = _Guard(self._engine)
+        TRAINING.observe((guard := Guard()).undo, _refuse, self._engine)
+        self._engine.bookkeeping.restore_guard = guard
 
     def write(self, agreement: RankAgreement) -> None:
         """Needs every rank."""
@@ -210,15 +210,6 @@ def _like(own: object, saved: object) -> object:
 
 def _bytes_of(values: torch.Tensor) -> torch.Tensor:
     return values.view(torch.uint8)
-
-
-class _Guard:
-    """It ends with this object, after a complete restore or in a teardown."""
-
-    def __init__(self, engine: Engine) -> None:
-        undo = ExitStack()
-        weakref.finalize(self, undo.close)
-        TRAINING.observe(undo, _refuse, engine)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -124,18 +123,10 @@ def _whole_model(found: Model, options: StreamOptions) -> Save:
     def save_config(folder: Path) -> None:
         pretrained.save_config(model, folder, outputs, untie=unties, is_dequantized=was_packed and not is_packed)
 
-    named = [each for unit in units for each in _under_each_name(model, unit, untied)]
     states = extra_state.objects_in(model)
     if options.merge_adapters:
         states = {peft_adapters.base_name(name): state for name, state in states.items()}
-    return Save(pretrained.as_saved(model, named), {}, save_config, states)
-
-
-def _under_each_name(model: torch.nn.Module, unit: Unit, untied: bool) -> list[Unit]:
-    if unit.compute:
-        return [unit]
-    names = pretrained.names_to_save(model, unit.outputs[0], untied)
-    return [Unit(unit.inputs, [replace(unit.outputs[0], names=(name,))]) for name in names]
+    return Save(streaming.as_in_checkpoint(model, units), {}, save_config, states)
 
 
 def _write(found: Model, save: Save, planned: Stream, folder: Path, channel: Channel) -> None:

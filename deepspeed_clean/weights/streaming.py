@@ -4,10 +4,10 @@ import atexit
 import functools
 import weakref
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from types import GeneratorType
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 
@@ -19,10 +19,10 @@ from ..engine.model import Model
 from ..engine.operation import Operation, check_flags, operation
 from ..engine.view import State, unreleased
 from ..errors import DeepSpeedCleanError, OptionError
-from ..integrations import peft_merging
+from ..integrations import peft_merging, pretrained
 from ..resolve import resolve_one
 from ..shards import masters
-from . import splits, stream
+from . import selection, splits, stream
 from .stream import Channel, Stream
 
 _loops: "weakref.WeakSet[GeneratorType[tuple[str, torch.Tensor], None, None]]" = weakref.WeakSet()
@@ -45,9 +45,11 @@ class StreamOptions:
     master: bool
     merge_adapters: bool
     timeout: float
+    checkpoint_names: bool = False
+    only: selection.Only = None
 
     def __post_init__(self) -> None:
-        check_flags(master=self.master, merge_adapters=self.merge_adapters)
+        check_flags(master=self.master, merge_adapters=self.merge_adapters, checkpoint_names=self.checkpoint_names)
         if self.dtype is not None and not (isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point):
             raise OptionError(
                 f"dtype must be None or a floating-point type such as torch.bfloat16, not {self.dtype!r}."
@@ -55,6 +57,14 @@ class StreamOptions:
 
     def __str__(self) -> str:
         return f"dtype={self.dtype}, master={self.master}, merge_adapters={self.merge_adapters}"
+
+
+class ParamMeta(NamedTuple):
+    """What vLLM's senders want to know of a weight before it comes."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
 
 
 class WeightStream:
@@ -69,6 +79,10 @@ class WeightStream:
         self.names = [weight.name for weight in outputs]
         self.shapes = [weight.shape for weight in outputs]
         self.dtypes = [weight.dtype for weight in outputs]
+
+    def metadata(self) -> list[ParamMeta]:
+        """Return the three lists as one. With this, the stream is a weight source for vLLM's senders."""
+        return list(map(ParamMeta, self.names, self.dtypes, map(tuple, self.shapes)))
 
     def extra_states(self) -> dict[str, object]:
         """Return the entries of the `state_dict` that are not tensors, and so are not among the pairs."""
@@ -111,6 +125,8 @@ def iter_weights(
     master: bool = False,
     merge_adapters: bool = False,
     *,
+    only: str | Iterable[str] | None = None,
+    checkpoint_names: bool = False,
     timeout: float | timedelta = DEFAULT_TIMEOUT,
 ) -> WeightStream:
     """Every rank must iterate if the weights are divided among ranks. Gives whole tensors, which are yours to keep.
@@ -121,10 +137,12 @@ def iter_weights(
         dtype: What to cast floating-point weights to. Quantized ones are never cast.
         master: Give the optimizer's fp32 master weights in place of the 16-bit ones.
         merge_adapters: Give a PEFT model's base weights, under their own names, with the LoRA adapters merged.
+        only: "trainable", or names or glob patterns. Nothing else is gathered.
+        checkpoint_names: Give the names and the layout that `save_pretrained` writes, which vLLM expects.
         timeout: How many seconds to wait for the other ranks at any one point.
     """
     with operation("iter_weights()", timeout, is_preparation=True) as call:
-        options = StreamOptions(dtype, master, merge_adapters, call.timeout)
+        options = StreamOptions(dtype, master, merge_adapters, call.timeout, checkpoint_names, selection.parse(only))
         try:
             device = accelerator.device() if device is None else torch.empty(0, device=device).device
         except (AssertionError, RuntimeError, TypeError) as error:
@@ -136,7 +154,25 @@ def iter_weights(
 def units_of(model: Model, options: StreamOptions) -> list[Unit]:
     weights = splits.whole_model(model, options.timeout)
     is_merging = options.merge_adapters and peft_merging.has_adapters(model.module)
-    return peft_merging.units(model.module, weights) if is_merging else stream.units_of(weights)
+    units = peft_merging.units(model.module, weights) if is_merging else stream.units_of(weights)
+    if options.checkpoint_names:
+        if not is_merging and peft_merging.has_adapters(model.module):
+            raise OptionError("A checkpoint has no names for PEFT's layers. Pass merge_adapters=True too.")
+        units = as_in_checkpoint(peft_merging.base_model_of(model.module), units)
+    return selection.select(units, options.only)
+
+
+def as_in_checkpoint(model: torch.nn.Module, units: list[Unit]) -> list[Unit]:
+    """Return units that give what `save_pretrained` would write."""
+    untied = pretrained.is_untied(model, [weight for unit in units for weight in unit.outputs])
+    return pretrained.as_saved(model, [each for unit in units for each in _under_each_name(model, unit, untied)])
+
+
+def _under_each_name(model: torch.nn.Module, unit: Unit, untied: bool) -> list[Unit]:
+    if unit.compute:
+        return [unit]
+    names = pretrained.names_to_save(model, unit.outputs[0], untied)
+    return [Unit(unit.inputs, [replace(unit.outputs[0], names=(name,))]) for name in names]
 
 
 def plan(model: Model, units: list[Unit], options: StreamOptions) -> Stream:

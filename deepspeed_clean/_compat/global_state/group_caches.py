@@ -94,6 +94,11 @@ def used_in_training(engine: DeepSpeedEngine) -> set[dist.ProcessGroup]:
     return {group for group in found if type(group) is dist.ProcessGroup}
 
 
+def has_lost_its_group(engine: DeepSpeedEngine) -> bool:
+    group = vars(engine).get("seq_data_parallel_group")
+    return type(group) is dist.ProcessGroup and not distributed.is_alive(group)
+
+
 def of_models() -> set[dist.ProcessGroup]:
     """Return the groups that DeepSpeed's layers and ZeRO-3's shards need. Searches the heap."""
     layers = [kind for kind in heap.with_subclasses([nn.Module]) if closures.is_deepspeeds(kind)]

@@ -27,7 +27,7 @@ NCCL_TESTS := tests/shards tests/weights tests/sleeping tests/snapshots tests/re
 	quantized ownership by_hand every_engine lists_and_modes)
 VLLM_OPTIONS ?= --all-cases
 STACKS ?= $(basename $(notdir $(wildcard stacks/*.yml)))
-BENCHMARKS ?= compare live_weights roll_back recovery scaling store frameworks growth overhead detection \
+BENCHMARKS ?= compare live_weights link roll_back recovery scaling store frameworks growth overhead detection \
 	holders big_heap peaks creep live_model
 
 .PHONY: demo test test-all test-quick test-unfrozen test-releases test-stacks test-nccl test-upstream coverage lint bench

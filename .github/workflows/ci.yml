@@ -27,7 +27,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [test-all, test-unfrozen test-releases, test-stacks]
+        targets: [test-all, test-unfrozen test-releases, test-stacks, test-vllm]
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:

@@ -38,6 +38,7 @@ class Receiver:
     def __init__(self) -> None:
         self._is_loading = False
         self._shared: torch.Tensor | None = None
+        self._kernels: dict[Any, object] = {}
 
     def check(self, worker: Any, entries: list[Entry]) -> dict[str, Any]:
         """Return what the model would do with these tensors. It changes no weight."""
@@ -74,6 +75,11 @@ class Receiver:
                 self._shared = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
         self._is_loading = True
         initialize_layerwise_reload(worker.get_model())
+        # On a CPU, vLLM packs the experts' weights only while it builds their kernel. So it must build that again.
+        for layer in worker.get_model().modules() if worker.device.type == "cpu" else ():
+            method: Any = getattr(layer, "quant_method", None)
+            if getattr(method, "moe_kernel", None) is not None:
+                self._kernels[method], method.moe_kernel = method.moe_kernel, None
 
     def load(self, worker: Any, pairs: list[tuple[str, torch.Tensor]]) -> int:
         """Return how many of the tensors the model has read."""
@@ -95,5 +101,8 @@ class Receiver:
         if self._is_loading:
             self._is_loading = False
             finalize_layerwise_reload(worker.get_model(), worker.vllm_config.model_config)
+            while self._kernels:
+                method, earlier = self._kernels.popitem()
+                method.moe_kernel = method.moe_kernel or earlier
             for name in ("reset_lora_state", "reset_encoder_cache", "reset_mm_cache"):  # As its `reload_weights` does.
                 getattr(worker.model_runner, name)()

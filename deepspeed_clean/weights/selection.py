@@ -22,7 +22,7 @@ def parse(only: object) -> Only:
         return "trainable" if only == "trainable" else (only,)
     patterns = tuple(only) if isinstance(only, Iterable) and not isinstance(only, torch.Tensor) else (only,)
     if wrong := [each for each in patterns if not isinstance(each, str)]:
-        raise OptionError(f"only takes 'trainable', names or glob patterns, not a {type(wrong[0]).__name__}.")
+        raise OptionError(f"only takes 'trainable', names or glob patterns, not {type(wrong[0]).__name__}.")
     return patterns
 
 

@@ -104,7 +104,7 @@ class _Load:
         # The source may have only some of the weights. With a master copy, one takes three times its size.
         at_most = capacity.demand({HOST: 3 * total})
         matcher, first_names = Matcher(model, self._weights), dict[Weight, str]()
-        with gather.progress_bar("Loading weights", total, hosts.rank()) as bar:
+        with gather.progress_bar("Loading weights", total, hosts.rank()) as bar, self._staging.copier:
             parts = sources.parts_of(source, model)
             if any(part.is_checkpoint for part in parts):  # Of a file, a rank reads only its own shards.
                 self._of_shards = None
@@ -171,7 +171,8 @@ class _Load:
         """Write what has been read. It can be repeated."""
         for loader in self._loaders:
             loader()
-        self._staging.write()
+        with self._staging.copier:
+            self._staging.write()
         for engine in self._engines:
             optimizers.drop_gradients(engine.raw)
         for engine in self._to_reset:

@@ -14,6 +14,7 @@ from ..engine.listing import Weight
 from ..engine.view import Engine, modules_in
 from ..errors import OptionError
 from ..memory import pages
+from ..memory.copying import Copier
 from ..shards import masters, zero3
 from ..shards.sharded import ShardedTensor
 from . import splits
@@ -30,6 +31,9 @@ class Staging:
         self._timeout, self._rounds_masters, self.nbytes = timeout, rounds_masters, 0
         self._gathered: dict[torch.Tensor, torch.Tensor | None] = {}  # For each sharded one, a new gathered copy.
         self._writes: dict[Weight, list[tuple[Callable[[torch.Tensor], object], torch.Tensor]]] = {}
+        # Master weights that get the model's values. They are filled from there, without a second way across the link.
+        self._widened: dict[tuple[torch.Tensor, int], ShardedTensor] = {}
+        self.copier = Copier()  # The caller closes it.
 
     def finish_prefetches(self) -> None:
         zero3.finish_prefetches(self._params, self._modules, self._timeout)
@@ -48,15 +52,23 @@ class Staging:
         writes: list[tuple[Any, torch.Tensor]] = []
         if is_sharded:
             shard = zero3.shard_of(tensor)
-            writes.append((shard.write, _copy(weight, shard.own_part_of(values), tensor.dtype)))
-        if not is_sharded:
-            writes.append((functools.partial(_overwrite, tensor), _copy(weight, values, tensor.dtype)))
-        elif tensor not in self._gathered:
-            self._gathered[tensor] = _copy(weight, values, tensor.dtype) if partitions.is_gathered(tensor) else None
+            writes.append(
+                (
+                    functools.partial(self._write_shard, tensor),
+                    self._copy(weight, shard.own_part_of(values), tensor.dtype),
+                )
+            )
+            if tensor not in self._gathered:
+                self._gathered[tensor] = (
+                    self._copy(weight, values, tensor.dtype) if partitions.is_gathered(tensor) else None
+                )
+        else:
+            writes.append((functools.partial(self._overwrite, tensor), self._copy(weight, values, tensor.dtype)))
         for master in (found[tensor] for found in self._masters if tensor in found):
-            # No wider than the source: writing widens it.
-            dtype = tensor.dtype if self._rounds_masters or whole.dtype == tensor.dtype else master.dtype
-            writes.append((master.write, _copy(weight, master.own_part_of(values), dtype)))
+            if self._rounds_masters or whole.dtype == tensor.dtype:
+                self._widened[tensor, id(master)] = master
+            else:
+                writes.append((master.write, self._copy(weight, master.own_part_of(values), master.dtype)))
         self.nbytes += sum(values.nbytes for _, values in writes)
         earlier = self._writes.setdefault(weight, writes)
         return earlier is writes or all(_are_same(old[1], new[1]) for old, new in zip(earlier, writes, strict=True))
@@ -69,9 +81,15 @@ class Staging:
             if isinstance(weight.tensor, nn.Parameter) and not weight.tensor.is_inference():
                 # As after `load_state_dict`, a backward pass through the old weights' graph now raises.
                 torch.autograd.graph.increment_version(weight.tensor)
+        for (param, _), master in self._widened.items():
+            is_sharded = partitions.is_partitioned(param)
+            assert master.write is not None
+            master.write(
+                zero3.shard_of(param).own_elements() if is_sharded else master.own_part_of(fp8.values_of(param).data)
+            )
         for param, whole in self._gathered.items():  # Reading the source may have gathered or released some.
             if whole is not None and partitions.is_gathered(param) and partitions.has_its_shape(param):
-                _overwrite(param, whole)
+                self._overwrite(param, whole)
             elif partitions.is_gathered(param):
                 zero3.repartition(param, write=False)
         for param in filter(partitions.is_partitioned, self._params):
@@ -81,20 +99,32 @@ class Staging:
         listing.note_writing([*self._params, *pytorch.buffers_of(self._modules)])
         streams.Synchronization().ends_within(self._timeout)  # DeepSpeed gathers on another stream.
 
+    def _write_shard(self, param: torch.Tensor, values: torch.Tensor) -> None:
+        if partitions.is_in_memory(param):
+            self._fill(zero3.shard_of(param).own_elements(), values)
+        else:
+            partitions.write_shard(param, values)
 
-def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    target = fp8.values_of(tensor).data
-    is_expanded = any(size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True))
-    if is_expanded or pages.is_read_only(target.untyped_storage()):
-        tensor.data = values.to(target.device, copy=True)
-    else:
-        with torch.inference_mode(target.is_inference()):
-            target.copy_(values)
+    def _overwrite(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
+        target = fp8.values_of(tensor).data
+        is_expanded = any(size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True))
+        if is_expanded or pages.is_read_only(target.untyped_storage()):
+            tensor.data = values.to(target.device, copy=True)
+        elif target.is_inference():
+            with torch.inference_mode():
+                target.copy_(values)
+        else:
+            self._fill(target, values)
 
+    def _copy(self, weight: Weight, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        converted = listing.cast_values(weight.name, values, dtype)
+        if converted is not values and converted.is_cpu:
+            return converted.contiguous()
+        return self._fill(converted.new_empty(converted.shape, device=HOST), converted)
 
-def _copy(weight: Weight, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    converted = listing.cast_values(weight.name, values, dtype)
-    return converted.to(HOST, copy=converted is values, memory_format=torch.contiguous_format).contiguous()
+    def _fill(self, target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        (filled,) = self.copier.copy([(target, values)])
+        return filled
 
 
 def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -194,7 +194,7 @@ def drop_gradients(engine: DeepSpeedEngine) -> None:
     if wrapper:  # The bf16 optimizer of older releases has only the second.
         (getattr(engine.optimizer, "zero_grad", None) or engine.optimizer.clear_hp_grads)()
     offloaded = [master.grad for master, _ in masters(engine)]
-    for gradient in _tensors_in([offloaded, *map(wrapper.get, _GRADIENTS)]):
+    for gradient in set(_tensors_in([offloaded, *map(wrapper.get, _GRADIENTS)])):
         gradient.detach().zero_()
     norms = wrapper.get("norm_for_param_grads", {})
     norms.update({key: 0.0 for key, norm in norms.items() if not torch.is_tensor(norm)})

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 QUOTING = sorted(ROOT.glob("docs/frameworks/[a-z]*.md"))  # Their code is taken from examples that the tests run.
 RUNNING = ROOT / "docs/running.md"
+GENERATORS = ROOT / "docs/generators.md"  # tests/generators/ runs its code.
 
 
 def snippets(page):
@@ -56,7 +57,7 @@ def test_a_frameworks_page_quotes_its_example(page):
         pytest.param(snippet, id=f"{page.stem}-{number}")
         for page in PAGES
         for number, snippet in enumerate(snippets(page))
-        if page not in (*QUOTING, RUNNING)
+        if page not in (*QUOTING, RUNNING, GENERATORS)
     ],
 )
 def test_a_snippet_runs_and_does_its_job(ranks, tmp_path, snippet):

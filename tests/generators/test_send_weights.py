@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 import signal
+from pathlib import Path
 
 import peft
 import psutil
@@ -22,6 +24,8 @@ from rig.ranks import from_all
 from rig.training import Setup
 
 pytestmark = generators.needs_vllm
+
+DOCS = Path(__file__).parents[2] / "docs/generators.md"
 
 
 def lora(base, *targets):
@@ -126,17 +130,16 @@ def test_a_generator_that_stalls_or_dies_is_an_error_on_every_rank_and_training_
 
 @pytest.mark.sample(0)
 @pytest.mark.parametrize("mode", ["apart"])
-def test_only_the_adapter_goes_to_a_vllm_that_has_lora_enabled(ranks, mode, tmp_path):
-    from vllm.lora.request import LoRARequest
-
+def test_the_docs_send_all_weights_or_only_the_adapter(ranks, mode, tmp_path):
     engine = Setup(3).start(lora(saved(tmp_path, model()), "q_proj", "v_proj")).engine
+    whole, adapter = re.findall(r"```python\n(.*?)```", DOCS.read_text(), re.DOTALL)[:2]
     with running(tmp_path, mode, enable_lora=True, max_lora_rank=8) as llm:
+        variables = {"deepspeed_clean": deepspeed_clean, "engine": engine, "llm": llm}
         for _ in range(2):
             families.train(engine, range(3))
-            deepspeed_clean.save_weights(engine, tmp_path / "adapter")
-            request = LoRARequest(f"step {engine.global_steps}", engine.global_steps, str(tmp_path / "adapter"))
-            assert distance(llm, engine, lora_request=request) < 0.05 < distance(llm, engine)
-        send_weights(engine, llm)
+            exec(adapter.replace("/dev/shm", str(tmp_path)), variables)
+            assert distance(llm, engine, lora_request=variables["request"]) < 0.05 < distance(llm, engine)
+        exec(whole, variables)
         assert distance(llm, engine) < 0.05
 
 

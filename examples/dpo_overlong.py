@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 examples/dpo_overlong.py --model NAME [--room-gib 1]
 """
 
 import argparse
+import ctypes
 import resource
 import tempfile
 
@@ -15,6 +16,8 @@ from trl import DPOConfig, DPOTrainer
 
 import deepspeed_clean
 from deepspeed_clean.callbacks.transformers import split_batches_on_oom
+
+M_MMAP_THRESHOLD = -3
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--model", default="distilbert/distilgpt2")
@@ -36,6 +39,7 @@ class Cap(TrainerCallback):
                 (torch.cuda.memory_allocated() + room) / torch.cuda.mem_get_info()[1]
             )
         elif state.global_step == 1:
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**17)  # Or memory that has been freed would count too.
             resource.setrlimit(
                 resource.RLIMIT_DATA, (psutil.Process().memory_info().data + room, resource.RLIM_INFINITY)
             )

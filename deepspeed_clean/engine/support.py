@@ -194,6 +194,12 @@ RULES = (
         (*_PORTABLE, _STEP, _RESET),
     ),
     Rule(
+        "a restore has been cut short",
+        lambda model: any(engine.bookkeeping.restore_guard for engine in model.current),
+        ("snapshot()", _STEP, *_READING),
+        "Call restore(into=engine) again.",
+    ),
+    Rule(
         "a step is under way, whose gradients cannot be carried",
         _any_engine(passes.has_gradients),
         _PORTABLE,

@@ -3,6 +3,7 @@
 DeepSpeed leaves such a pass's gradients in its buckets and marked as reduced, and asserts in the next one.
 """
 
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -10,10 +11,11 @@ from functools import partial
 from deepspeed.runtime.engine import DeepSpeedEngine
 
 from .._compat import autograd, methods, passes, pytorch
-from ..engine import registry
 from ..engine.events import wrap
-from ..engine.view import Engine, State
+from ..engine.view import Engine
 from ..recovery import rewinding
+
+_trained: weakref.WeakSet[DeepSpeedEngine] = weakref.WeakSet()  # An optimizer does not know its engine.
 
 
 def apply(undo: ExitStack) -> None:
@@ -28,6 +30,7 @@ def apply(undo: ExitStack) -> None:
 def _backward(original: Callable[..., object], raw: DeepSpeedEngine, /, *args: object, **kwargs: object) -> object:
     notes = Engine(raw).bookkeeping
     notes.is_in_backward = False
+    _trained.add(raw)
     try:
         return original(raw, *args, **kwargs)
     except BaseException:
@@ -42,6 +45,7 @@ def _start_backward(
     if pytorch.is_backward_running():
         notes = Engine(raw).bookkeeping
         notes.is_in_backward = True
+        _trained.add(raw)
         autograd.at_end_of_backward(partial(setattr, notes, "is_in_backward", False))
     return original(raw, *args, **kwargs)
 
@@ -54,7 +58,7 @@ def _zero_grad(original: Callable[..., object], raw: DeepSpeedEngine, /, *args: 
 def _zero_optimizers_grad(
     original: Callable[..., object], optimizer: object, /, *args: object, **kwargs: object
 ) -> object:
-    for engine in registry.find(State.RUNNING):
+    for engine in map(Engine, list(_trained)):
         if engine.bookkeeping.is_in_backward and engine.raw.optimizer is optimizer:
             _abandon_failed_pass(engine)
     return original(optimizer, *args, **kwargs)
@@ -62,4 +66,4 @@ def _zero_optimizers_grad(
 
 def _abandon_failed_pass(engine: Engine) -> None:
     if engine.bookkeeping.is_in_backward and not pytorch.is_backward_running() and passes.can_be_abandoned(engine.raw):
-        rewinding.abandon_finished_collectives(engine)
+        rewinding.abandon_in_step(engine)

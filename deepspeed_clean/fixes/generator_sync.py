@@ -28,7 +28,7 @@ def _wrap(undo: ExitStack, module: ModuleType) -> None:
 def _list_weights(original: Callable[..., object], generation: Any) -> object:
     """Let TRL name and merge the weights as ever, on a model that gathers each one when it is asked for it."""
     model = generation.model
-    if not peft_merging.has_adapters(model) or not any(map(partitions.is_partitioned, model.parameters())):
+    if peft_merging.base_model_of(model) is model or not any(map(partitions.is_partitioned, model.parameters())):
         return original(generation)
     stand_in = copy.copy(generation)
     stand_in.model = pytorch.with_methods(

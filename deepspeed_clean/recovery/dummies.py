@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,26 +19,32 @@ from .journal import Collective
 _SMALL = 2**20
 
 
+class _Missing(NamedTuple):
+    group: dist.ProcessGroup
+    batch: int
+    signature: process_groups.Signature
+
+
 class Dummies:
     """This rank's part in the unmatched collectives."""
 
     def __init__(self, unmatched: list[Collective], started: list[Collective], timeout: float) -> None:
         groups = {collectives.name_of(group): group for group in process_groups.all_groups()}
         counts, self._timeout = Counter(each["sequence"] for each in started), timeout
-        self._missing: list[tuple[dist.ProcessGroup, int, process_groups.Signature]] = []
+        self._missing: list[_Missing] = []
         for each in unmatched:
             group = groups.get(each["group"])
-            takes_part = group is not None and (each["peers"] is None or group.rank() in each["peers"][:2])
-            if group is not None and takes_part and each["number"] >= counts[each["sequence"]]:
+            if group is None or (each["peers"] is not None and group.rank() not in each["peers"][:2]):
+                continue
+            if each["number"] >= counts[each["sequence"]]:
                 made = {int(rank): signature for rank, signature in each["made"].items()}
                 self._missing.append(
-                    (group, each["batch"], process_groups.counterpart(made, group.rank(), group.size()))
+                    _Missing(group, each["batch"], process_groups.counterpart(made, group.rank(), group.size()))
                 )
         self._works: list[dist.Work | None] = []
-        self._shared: dict[tuple[str, bool], torch.Tensor] = {}
 
     def start(self, *, in_host_memory: bool = False) -> None:
-        """Start them all, and wait for none. It starts none unless there is memory for all."""
+        """Start them all, and wait for none. After an error, another call starts the rest."""
         sizes: dict[tuple[str, bool], int] = {}
         for _, _, signature in self._missing:
             process_groups.arguments_for(signature, partial(_note_size, sizes))
@@ -49,23 +56,30 @@ class Dummies:
             memory = shared[device, is_written][:nbytes] if nbytes > _SMALL else allocate(nbytes, device)
             return memory.view(dtype).view(shape) if nbytes else torch.empty(shape, dtype=dtype, device=device)
 
-        calls: list[partial[dist.Work]] = []
-        for (group, batch), run in itertools.groupby(self._missing, key=lambda each: each[:2]):
-            run_calls = []
-            for _, _, signature in run:
-                args, kwargs = process_groups.arguments_for(signature, make)
-                run_calls.append(partial(getattr(group, signature["method"]), *args, **kwargs))
-            calls += [partial(_start_batch, group, run_calls)] if batch else run_calls
-        self._shared, self._missing = shared, []
-        if calls:  # NCCL may wait for its peers in a launch.
-            streams.task(lambda: self._works.extend(call() for call in calls)).result_within(self._timeout, self._late)
+        # Coalesced collectives start together, and each other one by itself.
+        runs = itertools.groupby(
+            enumerate(self._missing), key=lambda entry: (entry[1].batch or -entry[0], entry[1].group)
+        )
+        batches = [[(each, *process_groups.arguments_for(each.signature, make)) for _, each in run] for _, run in runs]
+
+        def start_all() -> None:
+            for batch in batches:
+                calls = [
+                    partial(getattr(each.group, each.signature["method"]), *args, **kwargs)
+                    for each, args, kwargs in batch
+                ]
+                self._works.append(_start_batch(batch[0][0].group, calls) if batch[0][0].batch else calls[0]())
+                del self._missing[: len(batch)]
+
+        if batches:  # NCCL may wait for its peers in a launch.
+            streams.task(start_all).result_within(self._timeout, self._late)
 
     def finish(self) -> None:
         if self._works:
             streams.task(lambda: [work.wait() for work in filter(None, self._works)]).result_within(
                 self._timeout, self._late
             )
-        self._works, self._shared = [], {}
+        self._works.clear()
 
     @property
     def _late(self) -> str:

@@ -39,6 +39,8 @@ def recover(step: Step, raised: BaseException) -> NoReturn:
         if step.alarm is not None:
             step.alarm.give_up(reason := f"Rank {agreement.rank} could not recover: {type(lost).__name__}: {lost}")
             agreement.leave(reason)
+        if not step.engine.is_running:
+            raise error from None
         step.start.forget_gathered()
         if step.phase is Phase.PASSES:
             step.start.restore()

@@ -11,11 +11,12 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from .. import heap
-from .._compat import accelerator, autograd, coordinator, module_stack, modules, partitions, passes, pytorch, quantized
+from .._compat import autograd, coordinator, module_stack, modules, partitions, passes, pytorch, quantized
 from ..distributed import DEFAULT_TIMEOUT
+from ..distributed.streams import Synchronization
 from ..engine.generators import Generators
 from ..engine.view import Engine, modules_in, parameters_in
-from ..errors import DeepSpeedCleanError
+from ..errors import DeepSpeedCleanError, DestroyedError
 from ..integrations import accelerate
 from ..shards import edits, zero3
 
@@ -39,9 +40,7 @@ class Start:
         holders = [module for module in self._modes if pytorch.own_buffers(module)]
         weights = quantized.never_cast(quantized.layers_among(holders))
         self._buffers = [(slots, dict(slots)) for slots in map(pytorch.own_buffers, holders)]
-        buffers = (
-            each for each in pytorch.buffers_of(holders) if each not in weights and not nn.parameter.is_lazy(each)
-        )
+        buffers = (each for each in pytorch.buffers_of(holders) if each not in weights and _has_values(each))
         self._values = [(each, each.data, each.data.clone()) for each in buffers]
 
     def forget_gathered(self) -> None:
@@ -50,6 +49,8 @@ class Start:
 
     def abandon(self, sharded: Collection[int]) -> None:
         """Drop the gradients, and what the ZeRO-3 models with these numbers have gathered. It can be repeated."""
+        if not self._engine.is_running:
+            raise DestroyedError("The engine was ended inside its recoverable() block.")
         self._layout.restore()
         module_stack.cut_back_to(self._stack)
         roots = (root for root in module_stack.models() if coordinator.number_of(root) in sharded)
@@ -93,6 +94,10 @@ def _refuse(_: object) -> NoReturn:
     raise DeepSpeedCleanError("This tensor was computed in a step that failed. Run the forward pass again.")
 
 
+def _has_values(buffer: torch.Tensor) -> bool:
+    return pytorch.is_ordinary(buffer) and not (buffer.is_meta or nn.parameter.is_lazy(buffer))
+
+
 def _is_whole_and_persistent(param: torch.Tensor) -> bool:
     return partitions.is_partitioned(param) and partitions.is_gathered(param) and partitions.is_persistent(param)
 
@@ -119,12 +124,12 @@ def _drop_gradients(engine: Engine) -> None:
     autograd.drop_queued_gradients()
 
 
-def abandon_finished_collectives(engine: Engine) -> None:
+def abandon_in_step(engine: Engine) -> None:
     """Abandon a pass that has stopped at the same point on every rank."""
     if (offload := engine.offload) is not None:
         zero3.finish_prefetches(engine.params, modules_in(engine.model), DEFAULT_TIMEOUT)
         edits.write_back(engine.params)
-    accelerator.synchronize()
+    Synchronization().ends_within(DEFAULT_TIMEOUT)
     if offload is not None:
         _drop_gathered(offload)
     _drop_gradients(engine)

@@ -67,6 +67,7 @@ def test_activations_are_freed_while_the_error_and_the_loss_are_held(ranks, setu
         loss = run.engine(tokens) * 2
         assert measure.live() - before > 40 * MIB
         if place == "between":
+            dist.barrier()
             fail()
         run.engine.backward(loss)
     assert measure.live() - before < 1.5 * MIB and caught.value.out_of_memory
@@ -253,6 +254,15 @@ def test_what_a_block_cannot_undo_is_refused(ranks):
     for each in (run, other, start(Setup(0)), start(Setup(3))):
         each.engine.backward(each.engine(training.batch()))
         refused("gradients from before the block", thing=each.engine)
+
+
+def test_a_block_that_ends_its_engine_gives_its_own_error_and_the_weights(ranks):
+    run = Setup(3).trained()
+    expected = training.weights(run.model)
+    with pytest.raises(KeyError), recoverable(run.engine):
+        deepspeed_clean.release(run.engine)
+        raise KeyError
+    training.assert_weights(run.model, expected)
 
 
 @one_and_two_ranks

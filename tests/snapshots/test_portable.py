@@ -254,6 +254,8 @@ def test_an_interrupted_restore_cannot_be_trained_on_and_can_be_repeated(ranks):
         point.restore(into=new.engine)
     with pytest.raises(DeepSpeedCleanError, match="partly restored"):
         new.train(1)
+    with pytest.raises(OptionError, match="cut short"):
+        deepspeed_clean.iter_weights(new.engine)
     point.restore(into=new.engine)
     assert_same(whole_state(new), whole_state(run))
     new.train(1)

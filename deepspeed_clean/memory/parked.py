@@ -6,9 +6,10 @@ each access raises. Pageable host memory keeps its address: the file takes the p
 """
 
 import functools
+import sys
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -73,8 +74,8 @@ class PagedSlot(Slot):
         super().__init__(storage, origin, remapping.bytes_at(storage.data_ptr(), storage.nbytes()), None)
         self.pages = remapping.whole_pages(self.values)
 
-    def __del__(self) -> None:
-        if self.allocation is not None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.allocation is not None and not is_finalizing():
             remapping.clear(self.pages)
 
 

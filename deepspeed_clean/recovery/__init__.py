@@ -10,7 +10,7 @@ from ..engine.operation import Operation
 from ..engine.support import Verb
 from ..errors import OptionError
 from ..resolve import resolve, resolve_engine
-from .failures import MisuseError
+from .failures import MisuseError, Phase
 from .recovering import recover
 from .step import Step
 
@@ -38,14 +38,17 @@ def recoverable(thing: object, *, timeout: float | timedelta = DEFAULT_TIMEOUT) 
             step.connect(call.agreement)
             step.begin()
             yield
-            step.meet("at the end of the block")
+            step.meet("at the end of the block", then=Phase.ENDED)
         except BaseException as error:
+            if step.phase is Phase.ENDED:
+                raise
             # The others go on after an opening round that this rank has left only through an interrupt.
             if not call.needs_last_round and (isinstance(error, Exception) or not call.agreement.has_met()):
                 raise
             step.connect(call.agreement)
             recover(step, error)
         finally:
+            step.is_hooked = False  # Here, since Ctrl-C can come at the start of any call.
             step.close()
 
 

@@ -10,6 +10,7 @@ from ..distributed.deadlines import THREAD_NAME, Task
 from ..distributed.protocol import RankFailedError
 from ..errors import RankError
 from . import journal
+from .failures import Phase
 from .journal import Collective, Journal
 
 _PAUSE = 0.02
@@ -27,9 +28,9 @@ class Outcome(NamedTuple):
 class Alarm:
     """When any rank sounds it, the block's meetings are off, each rank stops its journal, and all compare theirs."""
 
-    def __init__(self, meetings: RankAgreement, noted: Journal, has_updated: Callable[[], bool]) -> None:
+    def __init__(self, meetings: RankAgreement, noted: Journal, phase: Callable[[], Phase]) -> None:
         self._meetings, self._timeout = meetings, meetings.timeout
-        self._journal, self._has_updated, self._call = noted, has_updated, calls.current()[-1]
+        self._journal, self._phase, self._call = noted, phase, calls.current()[-1]
         self._store = distributed.shared_store(f"alarms/{meetings.call}")
         self._woken, self._reason, self._patience = threading.Event(), "", meetings.timeout
         self._task = Task(self._run, start=False)
@@ -62,13 +63,15 @@ class Alarm:
         if threading.current_thread().name != THREAD_NAME:  # A task runs in place where no thread can start.
             raise RankError("No thread could be started to listen for the other ranks.")
         while not self._woken.wait(max(_PAUSE, len(self._meetings.ranks) / _POLLS_A_SECOND)):
+            if self._phase() is Phase.ENDED:
+                return None
             # After a failure that follows the update, the others finish theirs first.
-            if self._store.check(["first"]) and (self._has_updated() or self._store.check(["now"])):
+            if self._store.check(["first"]) and (self._phase() is Phase.UPDATED or self._store.check(["now"])):
                 return self._compare()
         if not self._reason:
             return None
         self._store.compare_set("first", "", str(self._meetings.rank))
-        if not self._has_updated():
+        if self._phase() is not Phase.UPDATED:
             self._store.set("now", "1")
         self._meetings.leave(self._reason)
         calls.give_up(self._call, self._reason)

@@ -26,6 +26,7 @@ class Phase(IntEnum):
     PASSES = 0  # Nothing lasting has changed.
     UPDATING = 1
     UPDATED = 2
+    ENDED = 3  # Every rank has come to the end of the block.
 
 
 class MisuseError(OptionError):

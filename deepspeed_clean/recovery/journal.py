@@ -3,7 +3,6 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple, TypedDict
 
@@ -14,7 +13,6 @@ from .._compat.pytorch.process_groups import Signature
 from ..distributed import collectives
 from ..distributed.deadlines import THREAD_NAME
 from ..distributed.protocol import RankFailedError
-from ..engine.events import wrap
 from .failures import MisuseError
 
 
@@ -55,13 +53,13 @@ class Journal:
         self._open_batch: tuple[dist.ProcessGroup, object] | None = None
         self.is_stopped = False
 
-    def keep(self, undo: ExitStack) -> None:
-        """Note collectives until `undo` closes."""
+    def keep(self, wrap: Callable[[str, Callable[..., object]], None]) -> None:
+        """Note collectives, through a function that wraps a method of `ProcessGroup`."""
         for method in process_groups.METHODS:
-            wrap(undo, dist.ProcessGroup, method, partial(self._start, method))
-        wrap(undo, dist.ProcessGroup, process_groups.RECEIVES_FROM_ANY, self._receive_from_any)
-        wrap(undo, dist.ProcessGroup, process_groups.STARTS_BATCH, self._start_batch)
-        wrap(undo, dist.ProcessGroup, process_groups.ENDS_BATCH, self._end_batch)
+            wrap(method, partial(self._start, method))
+        wrap(process_groups.RECEIVES_FROM_ANY, self._receive_from_any)
+        wrap(process_groups.STARTS_BATCH, self._start_batch)
+        wrap(process_groups.ENDS_BATCH, self._end_batch)
 
     @property
     def is_in_a_batch(self) -> bool:

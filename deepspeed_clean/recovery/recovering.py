@@ -22,7 +22,7 @@ from .step import Step
 def recover(step: Step, raised: BaseException) -> NoReturn:
     """Needs every rank. Undoes what can be undone, and raises what the user is to get."""
     step.stop(raised)
-    step.hooks.close()
+    step.unhook()
     assert step.error is not None
     error = step.error if isinstance(raised, StoppedError) else raised
     earlier = list(rewinding.causes_of(step.handled)) if step.handled else []

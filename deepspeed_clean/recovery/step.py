@@ -7,8 +7,10 @@ journal, and no update before every rank has met. So no update ever works with a
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 
+import torch.distributed as dist
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters
@@ -30,7 +32,7 @@ Call = Callable[..., object]
 class Step:
     def __init__(self, engine: Engine, models: Sequence[nn.Module]) -> None:
         self.engine, self.start, self.phase = engine, rewinding.Start(engine, models), Phase.PASSES
-        self.hooks, self.journal = ExitStack(), Journal()
+        self._hooks, self.is_hooked, self.journal = ExitStack(), True, Journal()
         self.alarm: Alarm | None = None  # A single rank has none.
         self.sharded = {number for model in models if (number := coordinator.number_of(model)) is not None}
         self.has_edited = False
@@ -43,25 +45,37 @@ class Step:
         """Listen for the other ranks. It can be repeated."""
         self.meetings = meetings
         if not meetings.is_alone and self.alarm is None:
-            self.alarm = Alarm(meetings, self.journal, lambda: self.phase is Phase.UPDATED)
+            self.alarm = Alarm(meetings, self.journal, lambda: self.phase)
         if self.alarm is not None:
             self.alarm.start()
 
     def begin(self) -> None:
         if self.alarm is not None:
-            self.journal.keep(self.hooks)
-        TRAINING.observe(self.hooks, self._around_training)
-        wrap(self.hooks, DeepSpeedEngine, methods.UPDATE, self._update)
-        wrap(self.hooks, *features.FETCHES[0], self._fetch)
-        wrap(self.hooks, GatheredParameters, "__exit__", self._leave_gathered_block)
+            self.journal.keep(partial(self._wrap, dist.ProcessGroup))
+        TRAINING.observe(self._hooks, lambda call: self._around_training(call) if self.is_hooked else nullcontext())
+        self._wrap(DeepSpeedEngine, methods.UPDATE, self._update)
+        self._wrap(*features.FETCHES[0], self._fetch)
+        self._wrap(GatheredParameters, "__exit__", self._leave_gathered_block)
         for name in passes.FLUSHES:
-            wrap(self.hooks, DeepSpeedEngine, name, self._flush)
+            self._wrap(DeepSpeedEngine, name, self._flush)
         self.start.copy_buffers()
 
+    def _wrap(self, owner: type, name: str, wrapper: Call) -> None:
+        """An interrupt can keep a wrapper from being removed, so each also asks whether the block is still on."""
+
+        def while_hooked(original: Call, /, *args: object, **kwargs: object) -> object:
+            return wrapper(original, *args, **kwargs) if self.is_hooked else original(*args, **kwargs)
+
+        wrap(self._hooks, owner, name, while_hooked)
+
+    def unhook(self) -> None:
+        self.is_hooked = False
+        self._hooks.close()
+
     def close(self) -> None:
-        self.hooks.close()
         if self.alarm is not None:
             self.alarm.close()
+        self.unhook()
         if self._interrupt is not None:
             raise self._interrupt
 
@@ -72,12 +86,12 @@ class Step:
         try:
             # With `seconds`, it waits for a rank that is in another call. That may be inside the block.
             self.meetings.agree(place, None, lambda _: True, seconds=self.meetings.timeout)
+            self.phase = then or self.phase
         except BaseException as error:
             if self.meetings.latest is earlier or not self.meetings.verdict_despite_interrupt():
                 self.stop(error)
                 raise
-            self._interrupt = error
-        self.phase = then or self.phase
+            self.phase, self._interrupt = then or self.phase, error
 
     def stop(self, error: BaseException) -> None:
         """Stop this rank's step at its first error, and have the other ranks stop theirs."""
@@ -156,6 +170,6 @@ class Step:
         return result
 
     def _begin_update(self, *_: object) -> None:
-        if self.phase is Phase.PASSES:
+        if self.is_hooked and self.phase is Phase.PASSES:
             self.meet("before the update", then=Phase.UPDATING)
             self.start.forget_gathered()

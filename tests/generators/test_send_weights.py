@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
 import deepspeed_clean
 from deepspeed_clean import GeneratorError, OptionError, RankError, send_weights
@@ -152,3 +153,20 @@ def test_experts(ranks, kind, tmp_path):
         families.train(engine, range(3))
         send_weights(engine, llm)
         assert distance(llm, engine) < 0.05
+
+
+@pytest.mark.sample(0)
+@pytest.mark.parametrize("stage", [3])
+def test_qlora_arrives_dequantized(ranks, stage, tmp_path):
+    saved(tmp_path, model())
+    four_bit = {"bnb_4bit_compute_dtype": torch.bfloat16, "bnb_4bit_quant_storage": torch.bfloat16}
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **four_bit)
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=config, dtype=torch.bfloat16
+    )
+    deepspeed_clean.patch()
+    engine = Setup(stage).start(lora(base, "q_proj", "up_proj")).engine
+    with running(tmp_path, "here") as llm:
+        before = distance(llm, engine)
+        send_weights(engine, llm)
+        assert distance(llm, engine) < 0.05 < before

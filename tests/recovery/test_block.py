@@ -164,6 +164,31 @@ def test_ctrl_c_in_the_passes_or_in_a_wait_for_other_ranks(ranks):
     assert ([one_step(run), one_step(run)], state_of(run)) == twin
 
 
+def test_after_ctrl_c_at_any_point_the_next_block_works(ranks):
+    def block(point=None):
+        with at_event(point, on_ranks(0, error=KeyboardInterrupt)) as seen, recoverable(run.engine):
+            losses = one_step(run)
+        return losses, seen
+
+    run = start(Setup(2), width=8)
+    one_step(run)
+    before, (losses, seen) = deepspeed_clean.snapshot(run.engine), block()
+    expected, places = (
+        state_of(run),
+        sorted(place for place in set(seen) if "/recovery/" in place or "events" in place),
+    )
+    assert len(places) > 40
+    for place in places:
+        for time_reached in {1, seen.count(place)}:
+            before.restore()
+            with pytest.raises(KeyboardInterrupt):
+                block((place, time_reached))
+            before.restore()
+            with recoverable(run.engine):
+                assert one_step(run) == losses, place
+    assert state_of(run) == expected
+
+
 @two_ranks
 def test_a_rank_that_stays_away_or_goes_another_way(ranks):
     run = start(Setup(1))

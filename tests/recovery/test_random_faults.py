@@ -7,10 +7,12 @@ import functools
 import os
 import random
 
+import deepspeed
 import peft
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import deepspeed_clean
 from deepspeed_clean import StepFailedError, recoverable
@@ -28,6 +30,27 @@ def with_lora(model):
     return peft.inject_adapter_in_model(peft.LoraConfig(r=4, target_modules=r"layers\.\d", lora_dropout=0.1), model)
 
 
+def with_reentrant_checkpoints(model):
+    for layer in model.layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=True)
+    return model
+
+
+def with_a_leaf(model):
+    model.layers[1] = torch.nn.Sequential(model.layers[1], torch.nn.Linear(65, 65))
+    deepspeed.utils.set_z3_leaf_modules(model, [torch.nn.Sequential])
+    return model
+
+
+def sharing_its_frozen_layer(model):
+    other = Setup(2).model()
+    other.frozen = model.frozen
+    _others.append(Setup(2).trained(other))
+    return model
+
+
+_others = []
+AUTOCAST = {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
 KINDS = {
     "zero0": (Setup(0, "fp32", optimizer="client", extra=TWICE), {}),
     "zero0-fp16": (Setup(0, "fp16", extra=DYNAMIC), {}),
@@ -42,11 +65,18 @@ KINDS = {
         {},
     ),
     "zero3-lora": (Setup(3, zero=BUSY), {"wrap": with_lora, "checkpointed": True}),
+    "zero3-reentrant": (Setup(3, zero=BUSY, extra=TWICE), {"wrap": with_reentrant_checkpoints}),
+    "zero3-leaf-autocast": (Setup(3, "fp32", zero=BUSY, extra=AUTOCAST), {"wrap": with_a_leaf}),
+    "zero3-hpz": (Setup(3, zero=BUSY | {"zero_hpz_partition_size": 3}, zero_init=True), {}),
+    "zero2-shared-layer": (Setup(2, zero=BUSY | {"contiguous_gradients": False}), {"wrap": sharing_its_frozen_layer}),
 }
 
 
 @pytest.mark.parametrize("ranks", [3])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sample(
+    0, "zero0-3", "zero1-3", "zero2-fp16", "zero2-offload", "zero3-fp16", "zero3-offload", "zero3-lora"
+)
 def test_the_run_equals_its_twin(ranks, kind):
     choose = random.Random(f"{kind}/{SEEDS}")
     if list(KINDS).index(kind) % 2:

@@ -39,8 +39,8 @@ def test_views_from_before_and_during_a_sleep_stay_the_weights(ranks, setup, tmp
         with asleep(run.engine, folder=tmp_path):
             assert files_in(tmp_path)
             during = [each.numpy() for each in stored(run.model)]
+            during[1][...] += 1
             assert_same(before, stored(run.model))
-            before[1][...] += 1
             wanted[1] += 1
         assert not files_in(tmp_path)
         assert all(map(torch.equal, stored(run.model), wanted))

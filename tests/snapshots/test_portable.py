@@ -283,3 +283,16 @@ def test_it_keeps_no_engine_and_a_rank_holds_its_share_and_a_few_buckets(ranks):
         patch.setattr(resharding, "_pairs", lambda *args: levels.append(measure.live()) or original(*args))
         point.restore(into=new.engine)
     assert len(gathers) > 10 and max(levels) - before < 5 * MIB
+
+
+def test_another_engine_that_trains_a_shared_layer_does_not_undo_the_restore(ranks):
+    run = start(Setup(2))
+    run.train(2)
+    point, new, other = snapshot(run.engine, portable=True), other_model(), other_model()
+    other.norm = new.norm
+    new, config = Setup(0).start(new), Setup(0, optimizer="client").config()
+    engine = deepspeed.initialize(model=other, optimizer=torch.optim.SGD(other.parameters(), 0.0), config=config)[0]
+    point.restore(into=new.engine)
+    engine.backward(engine(training.batch()))
+    engine.step()
+    assert torch.equal(new.model.norm.weight, run.model.norm.weight)

@@ -58,8 +58,8 @@ def has_gradients(engine: DeepSpeedEngine) -> bool:
     """Return whether a backward pass has run since the last update."""
     wrapper = anatomy.wrapper_of(engine)
     if optimizers.has_zero3_layout(wrapper):
-        is_reduced = wrapper.get("_epilogue_ran_this_backward") or wrapper.get("_offload_boundary_param_ids")
-        return bool(is_reduced or wrapper["micro_step_id"] > 0)
+        is_reduced = getattr(engine.optimizer, "_epilogue_ran_this_backward", False)
+        return bool(is_reduced or wrapper.get("_offload_boundary_param_ids") or wrapper["micro_step_id"] > 0)
     if wrapper.get("micro_step_id", -1) >= 0 or any(map(any, wrapper.get("fp32_groups_has_gradients", ()))):
         return True
     return any(param.grad is not None for param in anatomy.parameters_stepped(engine))

@@ -53,11 +53,11 @@ def test_a_real_allocation_that_fails_is_out_of_memory(ranks):
     assert caught.value.out_of_memory
 
 
-@over(Setup(2), Setup(3, zero=BUSY))
+@over(Setup(2, "fp32"), Setup(3, "fp32", zero=BUSY))
 @two_ranks
 @pytest.mark.parametrize("place", ["forward", "between", "backward"])
 def test_activations_are_freed_while_the_error_and_the_loss_are_held(ranks, setup, place):
-    run = setup.trained(width=512, depth=6)
+    run = setup.trained(width=256, depth=6)
     layer, fail = run.model.layers[3], on_ranks(0, 1)
     hooks = {"forward": lambda: layer.register_forward_hook(fail), "backward": lambda: in_backward(layer, fail)}
     run.engine.backward(run.engine(tokens := training.batch(size=4096)))  # Kernels for this shape.
@@ -74,6 +74,16 @@ def test_activations_are_freed_while_the_error_and_the_loss_are_held(ranks, setu
     if place != "forward":
         with pytest.raises(deepspeed_clean.DeepSpeedCleanError, match="step that failed"):
             loss.backward()
+
+
+def test_gradients_that_autograd_had_yet_to_pass_on_are_freed(ranks):
+    run, inputs = Setup(2).trained(), torch.ones(2**22, device=training.device(), requires_grad=True)
+    before = measure.live()
+    with failing(run, [0]):
+        branches = [inputs * 2, inputs * 3]
+        branches[1].register_hook(on_ranks(0))
+        torch.mul(branches.pop(0), branches.pop()).sum().backward()
+    assert measure.live() - before < MIB
 
 
 @two_ranks

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import OptionError
 from ..integrations import overrides, trl
 from ..reports import Role
-from ..sleeping import Folder, asleep
+from ..sleeping import Folder, asleep, check_folder
 from ..weights import send_weights
 
 if TYPE_CHECKING:
@@ -29,8 +28,7 @@ def sleep_while_generating(trainer: Trainer, folder: Folder = None) -> None:
     """
     if (calls := trl.generation_calls(trainer)) is None:
         raise OptionError(f"Expected a TRL trainer that generates, such as GRPOTrainer, not {type(trainer).__name__}.")
-    if folder is not None and (not isinstance(folder, str | os.PathLike) or not os.fspath(folder)):
-        raise OptionError(f"folder must be None or a path, not {folder!r}.")
+    check_folder(folder)
     for owner, name, needs_weights in calls:
         overrides.remove(owner, name)
         overrides.put(owner, name, partial(_call_asleep, weakref.ref(trainer), needs_weights, folder))

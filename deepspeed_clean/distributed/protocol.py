@@ -30,7 +30,7 @@ StoreState = dict[str, Message]
 LONGEST_REASON = 500
 
 _INITIAL = json.dumps({"open": None, "met": None, "failed": None})
-_POLLS_A_SECOND = 4000  # At most, by all ranks together.
+POLLS_A_SECOND = 4000  # At most, by all ranks together.
 _FEW_RANKS = 32
 
 
@@ -112,12 +112,12 @@ class Participant:
                 self.stop.set()
             return self.stop.is_set()
 
-        pause = 1 / _POLLS_A_SECOND if self.rank == self.ranks[0] else self._followers_pause
+        pause = 1 / POLLS_A_SECOND if self.rank == self.ranks[0] else self._followers_pause
         poll(ends, self.deadline - time.monotonic(), pause, max(0.02, pause))
 
     @property
     def _followers_pause(self) -> float:
-        return min(len(self.ranks) / _POLLS_A_SECOND, GRACE)
+        return min(len(self.ranks) / POLLS_A_SECOND, GRACE)
 
     def _is_open(self, round_id: str, state: StoreState) -> bool:
         if self.call is None:

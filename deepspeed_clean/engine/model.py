@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from .._compat import anatomy, parallel, parameters
+from .._compat import anatomy, parallel, parameters, partitions
 from ..errors import DestroyedError, OptionError
 from . import listing, registry
 from .view import Engine, State, modules_in, oldest_first, parameters_in, unreleased
@@ -78,6 +78,11 @@ class Model:
     def current(self) -> list[Engine]:
         """Return the engines that manage the weights now: its running ones, or else its neighbours or stopped ones."""
         return self.running or self.neighbours or [each for each in self.engines if each.state is State.STOPPED]
+
+    @property
+    def needs_other_ranks(self) -> bool:
+        """Return whether an engine manages the weights, or they are sharded."""
+        return bool(self.current) or any(map(partitions.is_partitioned, self.module.parameters()))
 
     @property
     def is_layer(self) -> bool:

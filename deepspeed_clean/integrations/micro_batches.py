@@ -11,7 +11,7 @@ import torch
 
 from .._compat import pytorch
 from ..errors import OptionError
-from . import overrides
+from . import overrides, trl
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -38,25 +38,21 @@ class Piece(NamedTuple):
     counts: dict[str, int]  # Its samples, and its tokens of each kind.
 
 
-def _is_a(trainer: Trainer, name: str) -> bool:
-    return any(kind.__name__ == name and kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
-
-
 def reason_not_to_split(trainer: Trainer) -> str | None:
     if not trainer.is_deepspeed_enabled:
         return "it does not use DeepSpeed"
     if not hasattr(trainer, "get_batch_samples"):
         return "that needs transformers 4.46 or later"
-    if _is_a(trainer, "DPOTrainer"):
+    if trl.is_trls(trainer, "DPOTrainer"):
         kinds = {trainer.args.loss_type} if isinstance(trainer.args.loss_type, str) else set(trainer.args.loss_type)
         return next((f"the loss {kind!r} is no mean over pairs" for kind in sorted(kinds & _WHOLE_BATCH_LOSSES)), None)
     is_special = any(kind.__module__.startswith(_WHOLE_BATCH_LIBRARIES) for kind in type(trainer).__mro__)
-    return "its loss may need the whole batch" if is_special and not _is_a(trainer, "SFTTrainer") else None
+    return "its loss may need the whole batch" if is_special and not trl.is_trls(trainer, "SFTTrainer") else None
 
 
 class MicroBatch:
     def __init__(self, trainer: Trainer, inputs: Inputs) -> None:
-        self._inputs, self._is_paired = inputs, _is_a(trainer, "DPOTrainer") and "completion_mask" in inputs
+        self._inputs, self._is_paired = inputs, trl.is_trls(trainer, "DPOTrainer") and "completion_mask" in inputs
         self._shifts = getattr(trainer, "_loss_shifts_labels", True)
         rows = next(
             (
@@ -207,7 +203,7 @@ class Metrics:
     """What a TRL trainer has collected for its next log, at one moment. It adds an entry for each loss."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._state, self._units = vars(trainer), _DPO_METRICS if _is_a(trainer, "DPOTrainer") else _SFT_METRICS
+        self._state, self._units = vars(trainer), _DPO_METRICS if trl.is_trls(trainer, "DPOTrainer") else _SFT_METRICS
         self._live: dict[str, list[float]] = self._state["_metrics"]["train"] if "_metrics" in self._state else {}
         self._saved, self._tokens = (
             {key: list(values) for key, values in self._live.items()},

@@ -32,7 +32,7 @@ _ELEMENTS_COMPARED = 4096
 _ROUNDING = {"rtol": 2**-7, "atol": 1e-6}  # One step of bf16.
 
 
-def _is_trls(trainer: Trainer, name: str = "") -> bool:
+def is_trls(trainer: Trainer, name: str = "") -> bool:
     return any(kind.__module__.startswith("trl.") and name in ("", kind.__name__) for kind in type(trainer).__mro__)
 
 
@@ -45,7 +45,7 @@ def _adapters(model: nn.Module | None) -> dict[str, object]:
 
 
 def notes(trainer: Trainer, model: nn.Module | None) -> list[str]:
-    if _is_trls(trainer, "SFTTrainer") and not _adapters(model) and (checkpoint := _checkpoint_of(model)):
+    if is_trls(trainer, "SFTTrainer") and not _adapters(model) and (checkpoint := _checkpoint_of(model)):
         return [f"Given this model and no ref_model, TRL may load {checkpoint!r} as the reference. {_OWN_REFERENCE}"]
     return []
 
@@ -57,7 +57,7 @@ def advice(trainer: Trainer, model: nn.Module | None) -> list[str]:
     """
     adapters, found = _adapters(model), [_VLLM_RUNS] if colocated(trainer) is not None else []
     # TRL gives its copy the same configuration object.
-    if _is_trls(trainer) and adapters.get(_REFERENCE_ADAPTER, False) is adapters.get("default"):
+    if is_trls(trainer) and adapters.get(_REFERENCE_ADAPTER, False) is adapters.get("default"):
         return [
             *found,
             f"TRL has left its reference adapter, {_REFERENCE_ADAPTER!r}, on the model. It would be saved with yours, "
@@ -71,7 +71,7 @@ def stale_reference(trainer: Trainer) -> str | None:
     """Return a warning if the reference comes from the policy's checkpoint and the policy has been trained since."""
     policy, reference = (vars(trainer).get(name) for name in ("model", "ref_model"))
     reference = None if reference is None else without_engine(reference)
-    if not _is_trls(trainer) or policy is None or reference is None or trainer.state.global_step:
+    if not is_trls(trainer) or policy is None or reference is None or trainer.state.global_step:
         return None
     if (checkpoint := _checkpoint_of(policy)) and checkpoint == _checkpoint_of(reference):
         theirs = dict(reference.named_parameters())
@@ -104,7 +104,7 @@ def generation_calls(trainer: Trainer) -> list[tuple[object, str, bool]] | None:
 
     Other trainers get None.
     """
-    if not (_is_trls(trainer) and hasattr(trainer, "_generate")):
+    if not (is_trls(trainer) and hasattr(trainer, "_generate")):
         return None
     calls = [(trainer, "_generate", True)]
     if vars(trainer).get("rollout_func") is not None:

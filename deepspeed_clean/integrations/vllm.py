@@ -29,7 +29,6 @@ _NO_PLUGIN = (
 class Rehearsal(TypedDict):
     """What one worker would do with the weights."""
 
-    process: int
     rank: int
     ranks: int
     taken: list[int]  # The elements of each.

@@ -7,14 +7,13 @@ from typing import NamedTuple
 from .._compat import distributed
 from ..distributed import GRACE, RankAgreement, calls, poll
 from ..distributed.deadlines import THREAD_NAME, Task
-from ..distributed.protocol import RankFailedError
+from ..distributed.protocol import POLLS_A_SECOND, RankFailedError
 from ..errors import RankError
 from . import journal
 from .failures import Phase
 from .journal import Collective, Journal
 
 _PAUSE = 0.02
-_POLLS_A_SECOND = 4000  # At most, by all ranks together.
 
 
 class Outcome(NamedTuple):
@@ -62,7 +61,7 @@ class Alarm:
     def _run(self) -> Outcome | None:
         if threading.current_thread().name != THREAD_NAME:  # A task runs in place where no thread can start.
             raise RankError("No thread could be started to listen for the other ranks.")
-        while not self._woken.wait(max(_PAUSE, len(self._meetings.ranks) / _POLLS_A_SECOND)):
+        while not self._woken.wait(max(_PAUSE, len(self._meetings.ranks) / POLLS_A_SECOND)):
             if self._phase() is Phase.ENDED:
                 return None
             # After a failure that follows the update, the others finish theirs first.

@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,7 @@ from ..memory import copying
 from ..memory.copying import Copier
 from .sharded import ShardedTensor
 
+T = TypeVar("T")
 Sources = Mapping[nn.Parameter, ShardedTensor]
 Wholes = dict[nn.Parameter, torch.Tensor]
 
@@ -41,6 +42,20 @@ def by_group(sources: Sources) -> dict[dist.ProcessGroup, list[nn.Parameter]]:
 def longest_part(sources: Sequence[ShardedTensor]) -> int:
     """Return the most bytes that any rank has of these tensors of one group."""
     return max(sum(len(s.span(rank)) * s.dtype.itemsize for s in sources) for rank in range(sources[0].ranks))
+
+
+def in_runs(sized: Iterable[tuple[T, int]], limit: int) -> Iterator[list[T]]:
+    """Yield the items in runs of up to `limit` bytes. One that is larger is alone."""
+    run: list[T] = []
+    used = 0
+    for item, size in sized:
+        if run and used + size > limit:
+            yield run
+            run, used = [], 0
+        run.append(item)
+        used += size
+    if run:
+        yield run
 
 
 def gather(

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from .._compat import distributed
 from ..distributed import RankAgreement
 from ..memory.copying import Copier, Pair
-from .gather import Gather, in_step
+from .gather import Gather, in_runs, in_step
 from .sharded import ShardedTensor
 
 BUCKET_BYTES = 32 * 2**20
@@ -60,18 +60,6 @@ def _pieces_of(moves: Sequence[Move], owner: int, limit: int) -> Iterator[_Piece
             yield from (_Piece(move, range(*ends)) for ends in itertools.pairwise(sorted(cuts)))
 
 
-def _batches(pieces: Iterator[_Piece], limit: int) -> Iterator[list[_Piece]]:
-    batch: list[_Piece] = []
-    used = 0
-    for piece in pieces:
-        if used + (nbytes := len(piece.span) * piece.move.source.dtype.itemsize) > limit and batch:
-            yield batch
-            batch, used = [], 0
-        batch.append(piece)
-        used += nbytes
-    yield batch
-
-
 def _as_tensor(piece: _Piece) -> ShardedTensor:
     source, span = piece.move.source, piece.span
     return replace(
@@ -91,7 +79,8 @@ def reshard(moves: Sequence[Move], agreement: RankAgreement, take: Callable[[Ite
         take(_pairs(piece.move, piece.span, _cut(piece.move.source, piece.span)))
 
     def sent_by(owner: int) -> Iterator[list[_Piece]]:
-        return _batches((each for each in _pieces_of(moves, owner, limit) if _is_needed_elsewhere(each, owner)), limit)
+        sent = (each for each in _pieces_of(moves, owner, limit) if _is_needed_elsewhere(each, owner))
+        return in_runs(((each, len(each.span) * each.move.source.dtype.itemsize) for each in sent), limit)
 
     with Copier() as copier:
         for batches in itertools.zip_longest(*map(sent_by, range(ranks)), fillvalue=list[_Piece]()):

@@ -42,8 +42,7 @@ def sleep(
 
 
 def _sleep(models: list[Model], keep: Roles, folder: Folder, timeout: float | timedelta) -> SleepReport:
-    if folder is not None and (not isinstance(folder, str | os.PathLike) or not os.fspath(folder)):
-        raise OptionError(f"folder must be None or a path, not {folder!r}.")
+    check_folder(folder)
     roles, timeout = frozenset(ROLES) - _roles("keep", keep), seconds_in(timeout)
     started, before = time.perf_counter(), readings.take()
     sleepers = [Sleeper(model, roles) for model in models]
@@ -103,6 +102,11 @@ def asleep(
         yield report
     finally:
         _wake([Sleeper(model, roles) for model, roles in zip(models, awake, strict=True)], False, timeout)
+
+
+def check_folder(folder: object) -> None:
+    if folder is not None and (not isinstance(folder, str | os.PathLike) or not os.fspath(folder)):
+        raise OptionError(f"folder must be None or a path, not {folder!r}.")
 
 
 def _roles(name: str, given: object) -> frozenset[Role]:

@@ -109,7 +109,7 @@ def check_division(tensor: ShardedTensor) -> ShardedTensor:
 class PortableState:
     def __init__(self, engine: Engine, *, to_host: bool, trainable_only: bool) -> None:
         weights, precise = weights_of(engine), masters.copies_in(engine.raw)
-        self.place, self.step = (hosts.rank(), hosts.world_size()), engine.updates
+        self.place = hosts.rank(), hosts.world_size()
         self.optimizer, self.weights = optimizer_kind(engine), dict[str, SavedWeight]()
         sources: list[tuple[Share, ShardedTensor]] = []
 

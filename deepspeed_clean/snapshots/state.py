@@ -105,8 +105,7 @@ def _stays_gathered(param: torch.Tensor) -> bool:
 
     ZeRO-3 keeps small parameters whole between steps, and scripts read them.
     """
-    is_whole = partitions.is_partitioned(param) and partitions.is_gathered(param) and partitions.has_its_shape(param)
-    return is_whole and partitions.is_persistent(param) and zero3.gathers_exactly(param)
+    return partitions.stays_whole(param) and zero3.gathers_exactly(param)
 
 
 class Structure:

@@ -93,7 +93,7 @@ class Transplant:
                 self._compared.append(Move(share.sharded(), [portable.check_division(target)]))
                 continue
             targets = [target if partitions.is_partitioned(param) else self._in_place(param.data)]
-            if _stays_whole(param):
+            if partitions.stays_whole(param):
                 targets.append(self._in_place(param.data))
             targets += [found[param] for found in precise if isinstance(param, nn.Parameter) and param in found]
             self._moves.append(Move(share.sharded(), list(map(portable.check_division, targets))))
@@ -161,7 +161,7 @@ class Transplant:
         """Needs every rank."""
         engine, params = self._engine, self._engine.params
         for param in filter(partitions.is_partitioned, params):
-            if not _stays_whole(param):
+            if not partitions.stays_whole(param):
                 zero3.repartition(param, write=False)
             partitions.drop_secondary_shard(param)
         for stepped, state in zip(self._stepped, self._states, strict=True):
@@ -189,11 +189,6 @@ class Transplant:
 def _kind_of(weight: Weight) -> str:
     tie = f", tied to {', '.join(map(repr, weight.names[1:]))}" if weight.names[1:] else ""
     return f"a {weight.kind} of {list(weight.shape)} in {weight.dtype}{tie}"
-
-
-def _stays_whole(param: torch.Tensor) -> bool:
-    is_whole = partitions.is_partitioned(param) and partitions.is_gathered(param) and partitions.has_its_shape(param)
-    return is_whole and partitions.is_persistent(param)
 
 
 def _counts_of(saved: SavedWeight) -> dict[str, object]:

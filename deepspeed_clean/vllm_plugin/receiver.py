@@ -54,7 +54,6 @@ class Receiver:
                 finalize_layerwise_reload(model, config.model_config)
         is_complete = loaded is None or config.model_config.quantization is not None  # As vLLM's own loader has it.
         return {
-            "process": os.getpid(),
             "rank": worker.rank,
             "ranks": config.parallel_config.world_size,
             "taken": [taken[name] for name in stand_ins],

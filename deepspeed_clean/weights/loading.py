@@ -52,11 +52,10 @@ def load_weights(
         check_flags(reset_optimizer=reset_optimizer, strict=strict)
         model = resolve_one(thing)
         weights = functools.cache(lambda: splits.whole_model(model, call.timeout))
-        is_shared = model.current or any(map(partitions.is_partitioned, model.module.parameters()))
         call.open(
             "load_weights(reset_optimizer=True)" if reset_optimizer else "load_weights()",
             model,
-            hosts.all_ranks() if is_shared else (),
+            hosts.all_ranks() if model.needs_other_ranks else (),
             options=f"{strict=}",
             layout=lambda: splits.layout_of(weights()),
         )

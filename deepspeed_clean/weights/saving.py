@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._compat import HOST, fp8, partitions, pytorch
+from .._compat import HOST, fp8, pytorch
 from ..distributed import DEFAULT_TIMEOUT, calls, collectives, hosts
 from ..engine import extra_state, support
 from ..engine.listing import Unit
@@ -89,7 +89,7 @@ def write(call: Operation, model: Model, save: Save, path: Path, ranks: Iterable
 
 def _is_plain(model: Model, timeout: float) -> bool:
     """Return whether rank 0 has all that it needs, as after a teardown with `weights="rank0"`."""
-    if model.current or any(map(partitions.is_partitioned, model.module.parameters())):
+    if model.needs_other_ranks:
         return False
     return guards.is_discarded(model.module) or not any(weight.split for weight in splits.whole_model(model, timeout))
 

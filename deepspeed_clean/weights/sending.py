@@ -8,7 +8,7 @@ from datetime import timedelta
 from functools import partial
 from typing import TypedDict
 
-from .._compat import accelerator, partitions
+from .._compat import accelerator
 from ..distributed import DEFAULT_TIMEOUT, RankAgreement, collectives, hosts
 from ..engine import lost_groups, support
 from ..engine.listing import Weight
@@ -54,8 +54,7 @@ def send_weights(thing: object, llm: object, *, timeout: float | timedelta = DEF
         options = StreamOptions(None, False, True, call.timeout, checkpoint_names=True)
         planned = streaming.plan(model, streaming.units_of(model, options), options)
         collectives.ranks_in(planned.groups())
-        is_shared = model.current or any(map(partitions.is_partitioned, model.module.parameters()))
-        ranks = hosts.all_ranks() if is_shared else ()
+        ranks = hosts.all_ranks() if model.needs_other_ranks else ()
         channel = streaming.open_stream(call, "send_weights()", model, ranks, planned, options)
         _check(llm, generator, model, planned.outputs, call.agreement)
         for engine in model.running if generator and generator.is_in_this_process else ():

@@ -17,7 +17,7 @@ from ..engine.listing import Unit, Weight
 from ..memory import copying
 from ..memory.copying import Copier, Pair
 from ..shards import masters, zero3
-from ..shards.gather import Gather, in_step, longest_part
+from ..shards.gather import Gather, in_runs, in_step, longest_part
 from ..shards.sharded import ShardedTensor
 from . import splits
 
@@ -131,17 +131,8 @@ def allocate(kinds: Sequence[tuple[torch.Size, torch.dtype]], device: torch.devi
 
 
 def runs_of(items: Iterable[T], sizes: Iterable[int]) -> Iterator[list[T]]:
-    """Yield the items in runs that fill a bucket each. One that is larger than a bucket is alone."""
-    run: list[T] = []
-    used = 0
-    for item, size in zip(items, sizes, strict=True):
-        if run and used + size > BUCKET_BYTES:
-            yield run
-            run, used = [], 0
-        run.append(item)
-        used += size
-    if run:
-        yield run
+    """Yield the items in runs that fill a bucket each."""
+    return in_runs(zip(items, sizes, strict=True), BUCKET_BYTES)
 
 
 def units_of(weights: Iterable[Weight]) -> list[Unit]:

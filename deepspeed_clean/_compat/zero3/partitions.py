@@ -222,6 +222,11 @@ def is_persistent(param: Any) -> bool:
     return bool(param.ds_persist)
 
 
+def stays_whole(param: torch.Tensor) -> bool:
+    """Return whether this is one of the small parameters that ZeRO-3 keeps gathered, and is so now."""
+    return is_partitioned(param) and is_gathered(param) and has_its_shape(param) and is_persistent(param)
+
+
 def has_no_replicas(param: torch.Tensor) -> bool:
     """Return whether each element of the parameter rests on one rank only."""
     return is_partitioned(param) and not is_persistent(param) and not replica_groups([param])

@@ -31,8 +31,6 @@ class Staging:
         self._timeout, self._rounds_masters, self.nbytes = timeout, rounds_masters, 0
         self._gathered: dict[torch.Tensor, torch.Tensor | None] = {}  # For each sharded one, a new gathered copy.
         self._writes: dict[Weight, list[tuple[Callable[[torch.Tensor], object], torch.Tensor]]] = {}
-        # Master weights that get the model's values. They are filled from there, without a second way across the link.
-        self._widened: dict[tuple[torch.Tensor, int], ShardedTensor] = {}
         self.copier = Copier()  # The caller closes it.
 
     def finish_prefetches(self) -> None:
@@ -64,12 +62,15 @@ class Staging:
                 )
         else:
             writes.append((functools.partial(self._overwrite, tensor), self._copy(weight, values, tensor.dtype)))
+        staged = writes[0][1]
+        self.nbytes += staged.nbytes
         for master in (found[tensor] for found in self._masters if tensor in found):
             if self._rounds_masters or whole.dtype == tensor.dtype:
-                self._widened[tensor, id(master)] = master
+                own = staged if is_sharded else master.own_part_of(staged)  # A view, which only the comparison reads.
+                writes.append((functools.partial(_widen, tensor, master), own))
             else:
                 writes.append((master.write, self._copy(weight, master.own_part_of(values), master.dtype)))
-        self.nbytes += sum(values.nbytes for _, values in writes)
+                self.nbytes += writes[-1][1].nbytes
         earlier = self._writes.setdefault(weight, writes)
         return earlier is writes or all(_are_same(old[1], new[1]) for old, new in zip(earlier, writes, strict=True))
 
@@ -81,12 +82,6 @@ class Staging:
             if isinstance(weight.tensor, nn.Parameter) and not weight.tensor.is_inference():
                 # As after `load_state_dict`, a backward pass through the old weights' graph now raises.
                 torch.autograd.graph.increment_version(weight.tensor)
-        for (param, _), master in self._widened.items():
-            is_sharded = partitions.is_partitioned(param)
-            assert master.write is not None
-            master.write(
-                zero3.shard_of(param).own_elements() if is_sharded else master.own_part_of(fp8.values_of(param).data)
-            )
         for param, whole in self._gathered.items():  # Reading the source may have gathered or released some.
             if whole is not None and partitions.is_gathered(param) and partitions.has_its_shape(param):
                 self._overwrite(param, whole)
@@ -125,6 +120,15 @@ class Staging:
     def _fill(self, target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         (filled,) = self.copier.copy([(target, values)])
         return filled
+
+
+def _widen(param: torch.Tensor, master: ShardedTensor, _: torch.Tensor) -> None:
+    """Fill master weights from the model, which has just been written. So the values cross the link only once."""
+    assert master.write is not None
+    if partitions.is_partitioned(param):
+        master.write(zero3.shard_of(param).own_elements())
+    else:
+        master.write(master.own_part_of(fp8.values_of(param).data))
 
 
 def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -3,23 +3,27 @@
 import argparse
 import collections
 import os
+import shutil
 import statistics
 import tempfile
 from pathlib import Path
+
+import deepspeed
 
 import deepspeed_clean
 
 from benchmarks import tables
 from benchmarks.live_weights import stream, write_and_flush
 from benchmarks.timing import bandwidth, seconds
-from benchmarks.trials import SIZES, start
+from benchmarks.trials import SIZES, config_for, llama, start
 from rig import ranks
 from rig.training import device
 
 
 def measure(size, repeats, folder):
     deepspeed_clean.patch()
-    engine, other = (start(size, stage=3, offload=False).engine for _ in range(2))
+    engine = start(size, stage=3, offload=False).engine
+    other = deepspeed.initialize(model=llama(size), config=config_for(size, 3, False))[0]  # It has no optimizer.
     nbytes, block = sum(param.ds_numel * param.element_size() for param in engine.parameters()), os.urandom(2**20)
     link, points = bandwidth("device", "pinned" if ranks.HAS_GPU else "device"), []
     first_snapshot = seconds(lambda: points.append(deepspeed_clean.snapshot(engine)))
@@ -36,6 +40,7 @@ def measure(size, repeats, folder):
             "load a stream": lambda: deepspeed_clean.load_weights(engine, deepspeed_clean.iter_weights(other)),
         }.items():
             times[name].append(seconds(way))
+        shutil.rmtree(files)
     took = {name: statistics.median(found) for name, found in times.items()}
 
     def of_link(title, moved, time):
@@ -56,8 +61,8 @@ def measure(size, repeats, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", choices=SIZES, default="1.6B" if ranks.HAS_GPU else "100M")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--size", choices=SIZES, default="2.8B" if ranks.HAS_GPU else "100M")
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tables.save("link", ranks.run(measure, arguments.size, arguments.repeats, folder)[0])

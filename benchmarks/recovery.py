@@ -39,7 +39,8 @@ def train(engine, arguments):
 
 
 def block(stage, arguments):
-    engine, failed_at = start(stage, arguments), []
+    deepspeed_clean.patch()
+    engine, failed_at, last = start(stage, arguments), [], dist.get_world_size() - 1
 
     def timed(context):
         def action():
@@ -49,7 +50,7 @@ def block(stage, arguments):
         return seconds(action)
 
     def fail(_):
-        if dist.get_rank() == 1:
+        if dist.get_rank() == last:
             failed_at.append(time.time())
             raise torch.OutOfMemoryError("planted")
 
@@ -58,16 +59,18 @@ def block(stage, arguments):
         hook = layer.register_forward_hook(lambda _, __, output: output.register_hook(fail) and None)
         with hook, contextlib.suppress(deepspeed_clean.StepFailedError), deepspeed_clean.recoverable(engine):
             train(engine, arguments)
-        return max(from_all(time.time())) - from_all(failed_at)[1][-1]
+        return max(from_all(time.time())) - from_all(failed_at)[last][-1]
 
     contexts = contextlib.nullcontext, deepspeed_clean.recoverable
-    pairs = [list(map(timed, contexts)) for _ in range(arguments.pairs + 2)][2:]
+    count = arguments.shared_pairs if last and ranks.HAS_GPU else arguments.pairs
+    pairs = [list(map(timed, contexts)) for _ in range(count + 1)][1:]
     low, median, high = statistics.quantiles((100 * (ours / plain - 1) for plain, ours in pairs), n=4)
     return (
         f"ZeRO-{stage}",
+        last + 1,
         f"{1000 * statistics.median(plain for plain, _ in pairs):.0f}",
         f"{median:.1f}% ({low:.1f} to {high:.1f})",
-        f"{statistics.median(until_ready() for _ in range(5)):.2f}",
+        f"{statistics.median(until_ready() for _ in range(3)):.2f}",
     )
 
 
@@ -96,12 +99,17 @@ def main():
     parser.add_argument("--layers", type=int, default=18 if ranks.HAS_GPU else 8)
     parser.add_argument("--tokens", type=int, default=8192 if ranks.HAS_GPU else 256)
     parser.add_argument("--pairs", type=int, default=20)
+    parser.add_argument("--shared-pairs", type=int, default=3, help="for two ranks on a GPU, whose steps are slow")
+    parser.add_argument("parts", nargs="*", default=["block", "carry"])
     arguments = parser.parse_args()
-    headings = "Stage", "Step, ms", "Added by the block (quartiles)", "Ready after a failure, seconds"
-    tables.save("recovery", [headings, *(ranks.run(block, stage, arguments, ranks=2)[0] for stage in (2, 3))])
-    with tempfile.TemporaryDirectory() as folder:
-        row = ranks.run(carry, arguments, folder, ranks=2)[0]
-    tables.save("portable", [("Snapshot and restore, seconds", "Save", "Convert", "Load", "Share of their time"), row])
+    if "block" in arguments.parts:
+        headings = "Stage", "Ranks", "Step, ms", "Added by the block (quartiles)", "Ready after a failure, seconds"
+        rows = [ranks.run(block, stage, arguments, ranks=count)[0] for count in (1, 2) for stage in (2, 3)]
+        tables.save("recovery", [headings, *rows])
+    if "carry" in arguments.parts:
+        headings = "Snapshot and restore, seconds", "Save", "Convert", "Load", "Share of their time"
+        with tempfile.TemporaryDirectory() as folder:
+            tables.save("portable", [headings, ranks.run(carry, arguments, folder, ranks=2)[0]])
 
 
 if __name__ == "__main__":

@@ -4,14 +4,16 @@ import argparse
 import contextlib
 import statistics
 
+import psutil
 import torch
+import torch.distributed as dist
 
 import deepspeed_clean
 
 from benchmarks import tables
 from benchmarks.timing import bandwidth, seconds
 from benchmarks.trials import SIZES, start
-from rig import measure, ranks
+from rig import gpu, measure, ranks
 from rig.measure import MIB
 
 
@@ -35,15 +37,16 @@ def cycles(size, stage, way, count):
         "torch_memory_saver": (lambda: saver.pause(), lambda: saver.resume()),
     }[way]
     measure.settled()
-    held, host, free = torch.cuda.memory_allocated(), measure.trimmed_rss(), torch.cuda.mem_get_info()[0]
+    held, host, free = torch.cuda.memory_allocated(), psutil.virtual_memory().available, torch.cuda.mem_get_info()[0]
     sleeps, wakes, levels = [], [], []
     for _ in range(count):
         sleeps.append(seconds(sleep))
-        levels.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), measure.rss() - host))
-        freed = torch.cuda.mem_get_info()[0] - free
+        allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        freed, in_host = torch.cuda.mem_get_info()[0] - free, host - psutil.virtual_memory().available
+        levels.append((-freed, *psutil.Process().memory_info()[:2]))
         wakes.append(seconds(wake))
     later, waking = statistics.median(sleeps[1:]), statistics.median(wakes)
-    allocated, reserved, in_host = levels[-1]
+    growth = " / ".join(f"{(last - early) / MIB:.1f}" for early, last in zip(levels[1], levels[-1], strict=True))
     if way != "torch_memory_saver":
         engine.destroy(full=True, weights="discard")
     return (
@@ -55,8 +58,32 @@ def cycles(size, stage, way, count):
         f"{freed / MIB:,.0f} of {held / MIB:,.0f}",
         "-" if way == "torch_memory_saver" else f"{allocated / MIB:,.1f} / {reserved / MIB:,.0f}",
         f"{in_host / held:.3f}",
-        f"{(sum(levels[-1]) - sum(levels[1])) / MIB:.1f} in {count}",
+        f"{growth} in {count}",
     )
+
+
+def left_in_driver():
+    """What the driver counts for a rank, stage by stage."""
+    from cuda.bindings import driver
+
+    def note(title):
+        measure.settled()
+        rows.append((title, f"{gpu.in_driver() / MIB:,.0f}"))
+
+    rows, stack = [("After", "MiB that the driver counts")], driver.CUlimit.CU_LIMIT_STACK_SIZE
+    ones = torch.ones(8, device="cuda")
+    note("One kernel")
+    usual = driver.cuCtxGetLimit(stack)[1]
+    dist.all_reduce(ones)
+    note("One collective of NCCL")
+    engine = start("100M", 3, offload=False).engine
+    deepspeed_clean.sleep(engine)
+    note("A step of ZeRO-3, and a sleep")
+    driver.cuCtxSetLimit(stack, usual)
+    note("Shrinking the threads' stacks, which kernels have grown")
+    dist.destroy_process_group()
+    note("Destroying the process groups")
+    return rows
 
 
 def rows_of(size, cases):
@@ -68,12 +95,26 @@ def main():
     parser.add_argument("--size", choices=SIZES, default="1B")
     parser.add_argument("--stages", type=int, nargs="+", default=[3, 2])
     parser.add_argument("--peer", action="store_true", help="measure torch_memory_saver instead")
+    parser.add_argument("--driver", action="store_true", help="measure what stays in the driver instead")
     parser.add_argument("--cycles", type=int, default=100, help="for the first row; the others get 4")
     arguments = parser.parse_args()
     if not ranks.HAS_GPU:
         raise SystemExit("This benchmark needs a CUDA device.")
+    if arguments.driver:
+        tables.save("sleep-driver", ranks.run(left_in_driver, ranks=2)[0])
+        return
     times = ("First sleep, s", "Later, s (of the link)", "Wake, s (of the link)")
-    rows = [("Stage", "Way", *times, "MiB freed", "MiB allocated / reserved", "Host over state", "MiB of growth")]
+    rows = [
+        (
+            "Stage",
+            "Way",
+            *times,
+            "MiB freed",
+            "MiB allocated / reserved",
+            "Host over state",
+            "MiB of growth: GPU / resident / addresses",
+        )
+    ]
     ways = ["torch_memory_saver"] if arguments.peer else ["sleep", "offload_states"]
     cases = [[stage, way, 4] for stage in arguments.stages for way in ways]
     cases[0][2] = arguments.cycles

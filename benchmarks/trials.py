@@ -22,6 +22,7 @@ SIZES = {
     "0.5B": (2048, 5632, 8, 32_000, 128, 5 * 10**7),
     "1B": (2048, 5632, 20, 32_000, 128, 5 * 10**7),
     "1.6B": (1600, 4096, 48, 50_257, 128, 5 * 10**7),  # GPT-2 XL's width, depth and vocabulary.
+    "2.8B": (2560, 6912, 33, 32_000, 128, 5 * 10**7),
 }
 
 
@@ -52,12 +53,16 @@ def accelerator_for(*setup):
     return Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config_for(*setup), zero3_init_flag=False))
 
 
-def start(size, stage, offload, accelerator=None, fused_by_deepspeed=False, **zero):
-    """Build a model, and train it for one step."""
-    width, inner, layers, vocabulary, length, _ = SIZES[size]
+def llama(size):
+    width, inner, layers, vocabulary, *_ = SIZES[size]
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": vocabulary}
     with torch.device(device()):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=width // 64, **sizes))
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=width // 64, **sizes))
+
+
+def start(size, stage, offload, accelerator=None, fused_by_deepspeed=False, **zero):
+    """Build a model, and train it for one step."""
+    model, (vocabulary, length) = llama(size), SIZES[size][3:5]
     kind = deepspeed.ops.adam.FusedAdam if fused_by_deepspeed else functools.partial(torch.optim.AdamW, fused=True)
     optimizer = kind(model.parameters())
     if accelerator is not None:

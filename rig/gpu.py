@@ -1,9 +1,11 @@
 """What a teardown leaves on a GPU and its host."""
 
 import ctypes
+import os
 import time
 from typing import NamedTuple
 
+import pytest
 import torch
 
 import deepspeed_clean
@@ -54,6 +56,15 @@ def after(setup, tear_down):
         peak=torch.cuda.max_memory_allocated() - level,
         seconds=seconds,
     )
+
+
+def in_driver():
+    """The GPU memory that NVML counts for this process."""
+    pynvml = pytest.importorskip("pynvml")
+    pynvml.nvmlInit()
+    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    found = [each.usedGpuMemory for each in processes if each.pid == os.getpid()]
+    return found[0] if found else pytest.skip("NVML knows this process under another id")
 
 
 _kept = []  # PyTorch calls a pool's allocator until the process ends.

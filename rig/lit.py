@@ -65,7 +65,8 @@ def _strategy(package, stage):
 
 
 def _hardware():
-    return {"accelerator": "cuda" if HAS_GPU else "cpu", "devices": dist.get_world_size()}
+    nodes = dist.get_world_size() if HAS_GPU and torch.cuda.device_count() == 1 else 1  # As NCCL is told.
+    return {"accelerator": "cuda" if HAS_GPU else "cpu", "devices": dist.get_world_size() // nodes, "num_nodes": nodes}
 
 
 def trainer(stage, **changes):

@@ -10,9 +10,16 @@ import torch
 
 import deepspeed_clean
 
-from . import measure, training
+from . import measure, ranks, training
 from .ranks import HAS_GPU
 from .rolling_back import course
+
+
+def join_with_new_addresses(*args):
+    """On a GPU a tiny model shares its one segment with the test's own tensors, and by default would not move."""
+    if HAS_GPU:
+        os.environ["DEEPSPEED_CLEAN_KEEP_ADDRESSES"] = "0"
+    ranks.join(*args)
 
 
 def folders():

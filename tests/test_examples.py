@@ -155,6 +155,7 @@ def test_lora_on_bart_does_not_grow(ranks, flags):
 
 
 def overlong_dpo(folder, *flags):
+    flags += ("--words=1000",) * runner.HAS_GPU  # There it trains in 16 bits.
     return output_of("dpo_overlong.py", "--model", folder, "--room-gib=0.4", *flags).split("Losses:")[1].split()
 
 

@@ -12,9 +12,15 @@ from deepspeed_clean import OptionError, load_weights, memory_report, release, s
 from rig import measure
 from rig.moving import streamed
 from rig.setups import over, two_ranks, zero2_and_zero3
+from rig.sleeping import join_with_new_addresses
 from rig.training import Setup, device, weights
 
 WRAPPERS = {"plain": lambda model: model, "compiled": lambda model: torch.compile(model, backend="eager")}
+
+
+@pytest.fixture(autouse=True)
+def joining():
+    return join_with_new_addresses
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS)

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -45,14 +46,15 @@ def register(address: int, nbytes: int, flags: int) -> bool:
     return not int(torch.cuda.cudart().cudaHostRegister(address, nbytes, flags))
 
 
-def unregister_when_idle(address: int, gpu: torch.device) -> None:
-    """Unpin host memory.
+def unregister(address: int) -> None:
+    torch.cuda.check_error(int(torch.cuda.cudart().cudaHostUnregister(address)))
 
-    It first waits for all work on the GPU, since a copy on any stream may still use the memory.
-    """
+
+def when_idle(gpu: torch.device, action: Callable[[], None]) -> None:
+    """Wait for all work on the GPU, and then run the action. It makes that GPU this thread's."""
     torch.cuda.set_device(gpu)
     torch.cuda.synchronize()
-    torch.cuda.check_error(int(torch.cuda.cudart().cudaHostUnregister(address)))
+    action()
 
 
 def synchronize() -> None:

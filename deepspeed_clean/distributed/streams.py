@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from .._compat import HOST, accelerator
 from ..errors import RankError
-from .deadlines import GRACE, Task, log, poll
+from .deadlines import DEFAULT_TIMEOUT, GRACE, Task, log, poll
 
 T = TypeVar("T")
 
@@ -26,17 +26,33 @@ _is_beside = ContextVar("is_beside", default=False)
 is_beside_stuck_work = _is_beside.get
 
 
-def task(action: Callable[[], T]) -> Task[T]:
+def task(action: Callable[[], T], *, start: bool = True) -> Task[T]:
     """Start a task on this thread's device and stream. A new thread starts with neither."""
     if accelerator.device().type != "cuda":
-        return Task(action)
+        return Task(action, start=start)
     stream = torch.cuda.current_stream()
 
     def on_stream() -> T:
         torch.cuda.set_stream(stream)
         return action()
 
-    return Task(on_stream)
+    return Task(on_stream, start=start)
+
+
+def uninterrupted(action: Callable[[], object]) -> None:
+    """Run an action that needs no other rank to its end. Ctrl-C reaches only the main thread, and is raised after."""
+    running, interrupt, has_ended = task(action, start=False), None, False
+    while not has_ended:
+        try:
+            running.start()
+            while not running.wait(DEFAULT_TIMEOUT):
+                log("still moving memory")
+            has_ended = True
+        except BaseException as error:  # noqa: BLE001 - it is raised below
+            interrupt = error
+    if interrupt is not None:
+        raise interrupt
+    running.result()
 
 
 class Synchronization:

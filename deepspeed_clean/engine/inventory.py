@@ -9,13 +9,17 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._compat import accelerator, closures, fp8, nvme, optimizers, partitions, pytorch, quantized, references
+from .._compat.pytorch.storages import WeakRef
 from ..memory import parked
+from ..memory.extents import Memory
 from ..reports import Place, Role
 from .view import Engine
 
 Names = dict[torch.Tensor, str]
 
 WEIGHTS: tuple[Role, ...] = ("weights", "gathered_parameters")
+_FOR_NEXT_SLEEP = "the buffers for the next sleep"
+_NO_STORAGE = WeakRef(torch.UntypedStorage(device="cpu"))  # It has expired.
 _ATOMS = frozenset({type(None), bool, int, float, str})
 
 
@@ -110,7 +114,11 @@ class Inventory:
             parts = engine.parts
             seen.update(map(id, parts.values()))
             roots += optimizers.owned_attributes(parts)
-            roots.append(("offload_buffers", "the buffers for the next sleep", engine.bookkeeping.idle_buffers))
+            roots.append(("offload_buffers", _FOR_NEXT_SLEEP, engine.bookkeeping.idle_buffers))
+            for memory in (each for each in engine.bookkeeping.idle_buffers.values() if isinstance(each, Memory)):
+                self.entries[id(memory)] = Entry(
+                    _FOR_NEXT_SLEEP, "offload_buffers", "pinned", *memory.span, _NO_STORAGE
+                )
         for swapper in nvme.swappers_of(names):
             roots.append(("offload_buffers", "the NVMe swapper", swapper))
         for role, name, root in roots:

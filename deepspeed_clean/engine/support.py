@@ -8,7 +8,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 
 from .._compat import anatomy, blocks, features, optimizers, partitions, passes, pytorch, quantized, training_state
 from ..errors import DeepSpeedCleanError, NoWeightsError, OptionError
-from ..memory import caches
+from ..memory import caches, extents
 from ..shards import pending, zero3
 from .model import Model
 from .view import State, modules_in, parameters_in
@@ -64,6 +64,8 @@ def _is_half_released(model: Model) -> bool:
 
 
 def _is_in_a_cuda_graph(model: Model) -> bool:
+    if extents.are_wanted():
+        return False
     if _any_engine(features.has_own_cuda_graph)(model):
         return True
     may_be = _any_engine(features.is_capturable)(model) or any(map(pytorch.has_cuda_graph, modules_in(model.given)))
@@ -168,7 +170,7 @@ RULES = (
         _WEIGHTS,
         "deepspeed_clean.release(model) repairs that, and patch() prevents it.",
     ),
-    Rule("a captured CUDA graph has the addresses of its tensors", _is_in_a_cuda_graph, ("sleep()",)),
+    Rule(f"{extents.SWITCH}=0 would break a captured CUDA graph", _is_in_a_cuda_graph, ("sleep()",)),
     Rule("the engine keeps state on NVMe", _any_engine(features.uses_nvme), (*_COPYING, _STEP)),
     Rule("GPUDirect Storage has the addresses of its buffers", _any_engine(features.uses_gds), ("sleep()",)),
     Rule("DeepCompile keeps state in C++", _any_engine(features.uses_deepcompile), ("sleep()", *_COPYING, _STEP)),

@@ -11,6 +11,7 @@ from torch import nn
 
 from .._compat import anatomy, fp8, methods, modules, parallel, pytorch
 from ..errors import OptionError
+from ..memory.parked import Buffer
 from ..reports import Role, TeardownReport
 
 ATTRIBUTE = "_deepspeed_clean"
@@ -63,7 +64,8 @@ class Bookkeeping:
     sleep_guard: object = None
     group_guard: object = None
     restore_guard: object = None  # Only while it has a part of a portable snapshot.
-    idle_buffers: dict[Role, torch.Tensor] = field(default_factory=dict)  # Pinned, and kept for the next sleep.
+    # Pinned, and kept for the next sleep: by the address of an extent, or by a role.
+    idle_buffers: dict[Role | int, Buffer] = field(default_factory=dict)
     snapshots: dict[object, object] = field(default_factory=dict)  # Here, so that none keeps the engine alive.
     teardown: TeardownRecord | None = None
 
@@ -182,7 +184,8 @@ def unreleased(engines: Iterable[Engine]) -> list[Engine]:
 
 
 def oldest_first(engines: Iterable[Engine]) -> list[Engine]:
-    return sorted(engines, key=lambda engine: engine.order)
+    found = list(engines)
+    return sorted(found, key=lambda engine: engine.order) if len(found) > 1 else found  # The key walks the model.
 
 
 def without_engine(module: nn.Module) -> nn.Module:

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from .._compat import cuda_allocator
+from . import caches
 
 _MIB = 2**20
 
@@ -41,9 +42,16 @@ def read(
 ) -> tuple[list[Summary], list[BlockMatch]]:
     """Return one device's segments, and the allocated block that each of the addresses lies in."""
     if not isinstance(helper, ModuleType):
-        return summarize(cuda_allocator.snapshot(), device, addresses, *page_sizes())
-    rows, matches = helper.summarize(device, addresses, *page_sizes())
-    return list(map(Summary._make, rows)), matches
+        summaries, matches = summarize(cuda_allocator.snapshot(), device, addresses, *page_sizes())
+    else:
+        rows, matches = helper.summarize(device, addresses, *page_sizes())
+        summaries = list(map(Summary._make, rows))
+    return [_as_ordinary(each) if each.private_pool in caches.own_pools else each for each in summaries], matches
+
+
+def _as_ordinary(summary: Summary) -> Summary:
+    """Describe a segment that came back from a sleep. Its pool has ended, so emptying the cache can return it."""
+    return summary._replace(private_pool=(0, 0), releasable=0 if summary.allocated else summary.size)
 
 
 def summarize(

@@ -7,10 +7,16 @@ import torch
 from .._compat import accelerator, cuda_allocator, pytorch
 from . import host_buffer
 
+own_pools: set[tuple[int, ...]] = set()  # Those through which the allocator got extents back from a sleep.
+
+
+def is_own(segment: cuda_allocator.RawSegment) -> bool:
+    return tuple(segment["segment_pool_id"]) in own_pools
+
 
 def is_private(segment: cuda_allocator.RawSegment) -> bool:
-    """Return whether a segment of the allocator's snapshot belongs to a CUDA graph or a `MemPool`."""
-    return tuple(segment["segment_pool_id"]) != (0, 0)
+    """Return whether a segment of the allocator's snapshot belongs to a CUDA graph or a user's `MemPool`."""
+    return tuple(segment["segment_pool_id"]) != (0, 0) and not is_own(segment)
 
 
 def empty_device_cache() -> None:

@@ -12,8 +12,10 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from functools import partial
 
 import torch
 
@@ -27,6 +29,7 @@ from . import capacity, pages
 _FEWEST_PAGES = 4  # For one thread.
 _ALIGNMENT = 512  # As in PyTorch's CUDA allocator, on which kernels rely.
 _BETWEEN_CHECKS = 2**30
+_AT_ONCE = 2  # The pages of one buffer are faulted in while the driver registers another.
 _BLOCKED = "The driver did not get to pinning a host buffer. A collective may be waiting for another rank."
 _PORTABLE_AND_MAPPED = 0x3  # Every GPU of the process may copy it, and kernels may read it.
 
@@ -42,7 +45,7 @@ class _Region:
 
 
 _regions: set[_Region] = set()
-_unused: list[_Region] = []  # Registered, viewed by no tensor, and not yet handed to a thread.
+_unused: list[Callable[[], None]] = []  # Each frees what no tensor views any more, and has not been given a thread.
 _freeing: set[Task[None]] = set()
 _in_background = ContextVar("in_background", default=False)
 _lock = threading.RLock()
@@ -92,12 +95,39 @@ def slots_in(buffer: torch.Tensor, sizes: Sequence[int]) -> list[torch.Tensor]:
     return [buffer[start : start + size] for start, size in zip(starts, sizes, strict=False)]
 
 
-def allocate_slots(sizes: Sequence[int]) -> list[torch.Tensor]:
-    return slots_in(allocate(size_for(sizes)), sizes) if sizes else []
+def allocate_slots(sizes: Iterable[int]) -> Iterator[torch.Tensor]:
+    """Yield a slot of each size. They lie in several buffers, so the caller can fill one while the next are pinned."""
+    groups: list[list[int]] = []
+    used = _BETWEEN_CHECKS
+    for size in sizes:
+        if used >= _BETWEEN_CHECKS:
+            groups.append([])
+            used = 0
+        groups[-1].append(size)
+        used += size
+    tasks = deque((streams.task(partial(allocate, size_for(group)), start=False), group) for group in groups)
+    while tasks:
+        for task, _ in itertools.islice(tasks, _AT_ONCE):
+            task.start()
+        task, group = tasks.popleft()
+        yield from slots_in(task.result_within(DEFAULT_TIMEOUT, _BLOCKED), group)
 
 
 def is_pinned(buffer: torch.Tensor) -> bool:
     return any(region.is_registered and region.address == buffer.data_ptr() for region in list(_regions))
+
+
+def unpin(address: int) -> None:
+    """Let the kernel replace the pages of the buffer that starts here. The GPU must be idle."""
+    for region in [each for each in list(_regions) if each.address == address and each.is_registered]:
+        accelerator.unregister(address)
+        region.is_registered = False
+
+
+def pin_again(address: int) -> None:
+    """Undo `unpin`. If the driver refuses, copies are slower and still right."""
+    for region in [each for each in list(_regions) if each.address == address]:
+        streams.task(partial(_register, region, None)).result_within(DEFAULT_TIMEOUT, _BLOCKED)
 
 
 def _fault_in(address: int, nbytes: int) -> None:
@@ -121,7 +151,7 @@ def _touch(address: int, nbytes: int) -> None:
         ctypes.memset(address, 0, nbytes)
 
 
-def _register(region: _Region, owner: torch.Tensor) -> None:
+def _register(region: _Region, owner: torch.Tensor | None) -> None:
     """Pin a region. `owner` keeps the memory mapped, should the caller be interrupted."""
     if accelerator.register(region.address, region.nbytes, _PORTABLE_AND_MAPPED):
         region.is_registered = True
@@ -130,14 +160,28 @@ def _register(region: _Region, owner: torch.Tensor) -> None:
 
 
 def _free(region: _Region) -> None:
-    """Free a region whose last view has gone. A forked child keeps it: it may have mapped something else there."""
-    if region.process != os.getpid():
-        return
-    if not region.is_registered:
+    """Free a region whose last view has gone."""
+
+    def release() -> None:
+        if region.is_registered:
+            accelerator.unregister(region.address)
         region.mapping.close()
         _regions.discard(region)
+
+    if region.is_registered:
+        free_when_idle(release, region.device, region.process)
+    elif region.process == os.getpid():
+        release()
+
+
+def free_when_idle(free: Callable[[], None], device: torch.device, process: int) -> None:
+    """Free memory once the GPU has done all work that may use it, on any stream.
+
+    A forked child keeps what its parent process made: it may have mapped something else there.
+    """
+    if process != os.getpid():
         return
-    _unused.append(region)
+    _unused.append(partial(accelerator.when_idle, device, free))
     is_blocked = any(not task.wait(0) for task in list(_freeing))
     finish_freeing(0 if is_blocked or _in_background.get() else SHORT_WAIT)
 
@@ -148,16 +192,9 @@ def finish_freeing(seconds: float) -> None:
         return
     with _lock:
         while _unused:
-            region = _unused.pop()
-            _freeing.add(Task(lambda region=region: _unregister(region)))  # type: ignore[misc]
+            _freeing.add(Task(_unused.pop()))
     deadline = time.monotonic() + seconds
     _freeing.difference_update([task for task in list(_freeing) if task.wait(deadline - time.monotonic())])
-
-
-def _unregister(region: _Region) -> None:
-    accelerator.unregister_when_idle(region.address, region.device)
-    region.mapping.close()
-    _regions.discard(region)
 
 
 @contextlib.contextmanager

@@ -73,10 +73,20 @@ def _gist(error: Exception) -> str:
 @functools.cache
 def storage_swapper() -> ModuleType:
     """Return the helper for a PyTorch that cannot swap two storages' memory by itself."""
+    return _for_sleep("swap")
+
+
+@functools.cache
+def pool_helper() -> ModuleType:
+    """Return the helper that gives a GPU's addresses back to PyTorch's allocator."""
+    return _for_sleep("pool")
+
+
+def _for_sleep(name: str) -> ModuleType:
     try:
-        return build("_swap", SOURCES / "swap")
+        return build(f"_{name}", SOURCES / name)
     except (ImportError, OSError, RuntimeError, subprocess.SubprocessError) as error:
-        raise OptionError(f"With this PyTorch, sleep needs a C++ compiler for its helper: {_gist(error)}.") from None
+        raise OptionError(f"Sleep needs a C++ compiler here, for a small helper: {_gist(error)}.") from None
 
 
 def _cuda_headers() -> Path | None:

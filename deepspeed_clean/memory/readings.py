@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 
 from .._compat import cuda_allocator, pytorch
 from ..reports import Readings
-from . import host_buffer
+from . import extents, host_buffer
 
 
 def take() -> Readings:
@@ -22,8 +23,17 @@ def take() -> Readings:
     if not torch.cuda.is_initialized():
         return Readings(allocated=0, reserved=0, pinned=0, rss=rss)
     allocated, _, reserved = cuda_allocator.device_bytes(torch.cuda.current_device())
-    pinned = cuda_allocator.pinned_bytes() + host_buffer.pinned_bytes()
+    pinned = cuda_allocator.pinned_bytes() + host_buffer.pinned_bytes() + extents.pinned_bytes()
     return Readings(allocated=allocated, reserved=reserved, pinned=pinned, rss=rss)
+
+
+def in_driver() -> int | None:
+    """Return the GPU memory that NVML counts for this process. In a container it may know another process id."""
+    if torch.cuda.is_initialized():
+        with contextlib.suppress(Exception):  # NVML's errors, where the platform does not support the question.
+            if found := re.search(rf"process +{os.getpid()} uses +([\d.]+) MB", torch.cuda.list_gpu_processes()):
+                return int(float(found[1]) * 2**20)
+    return None
 
 
 class _MallocInfo(ctypes.Structure):

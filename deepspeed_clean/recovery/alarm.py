@@ -19,7 +19,7 @@ _PAUSE = 0.02
 class Outcome(NamedTuple):
     agreement: RankAgreement  # For the rest of the recovery.
     first_rank: int  # The one that sounded the alarm.
-    unmatched: list[Collective]  # Some ranks have started these, and some have not.
+    unmatched: list[Collective]  # Some ranks have started these, and others may not have.
     is_ahead: bool  # This rank has started some of them, so it will get a dummy's values.
     groups: set[str]  # Those on which any rank has started a collective.
 
@@ -85,14 +85,16 @@ class Alarm:
         matched = agreement.agree(
             "count", latest, journal.count_matched, seconds=self._patience, while_waiting=self._look
         )
-        own = [each for each in started if each["number"] >= matched[each["sequence"]]]
+        # With the last that matched: a rank may have counted it, and then have failed to start it.
+        own = [each for each in started if each["number"] >= matched[each["sequence"]] - 1]
+        is_ahead = any(each["number"] >= matched[each["sequence"]] for each in own)
         first_rank = int(self._store.get("first"))
         unmatched = agreement.agree("compare", own, journal.merge)
         if agreement.rank == agreement.ranks[0]:
             self._store.delete_key("first")
             self._store.delete_key("now")
         groups = {sequence.rpartition("/")[0] for sequence in matched}
-        return Outcome(agreement, first_rank, unmatched, bool(own), groups)
+        return Outcome(agreement, first_rank, unmatched, is_ahead, groups)
 
     def _look(self) -> None:
         if self._store.check(["lost"]):

@@ -16,6 +16,7 @@ class SleepReport(Record):
     folder: str | None
     before: Readings
     after: Readings
+    in_driver: int | None = None  # What the GPU's driver still counts for the process, if it says.
     notes: tuple[str, ...] = ()
     seconds: float
 
@@ -32,6 +33,7 @@ class SleepReport(Record):
             [
                 f"Asleep on rank {self.rank} after {self.seconds:.2f} s: moved {size} to {place}",
                 *([format_table([("", "moved", "kept"), *rows])] if rows else []),
+                *([f"The driver still counts {format_bytes(self.in_driver)}"] if self.in_driver else []),
                 *(f"note: {printable(note)}" for note in self.notes),
             ]
         )

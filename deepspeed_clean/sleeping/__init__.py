@@ -16,7 +16,7 @@ from ..distributed import DEFAULT_TIMEOUT, hosts, seconds_in
 from ..engine import support
 from ..engine.model import Model
 from ..engine.operation import check_flags, operation
-from ..errors import OptionError
+from ..errors import OptionError, warn
 from ..memory import caches, readings
 from ..reports import ROLES, Role, SleepReport
 from ..resolve import resolve
@@ -48,18 +48,21 @@ def _sleep(models: list[Model], keep: Roles, folder: Folder, timeout: float | ti
     sleepers = [Sleeper(model, roles) for model in models]
     path = None if folder is None else Path(folder).expanduser()
     with _moving("sleep()" if folder is None else "sleep(folder=...)", models, timeout):
-        moved, kept, notes = heap.without_collections(lambda: moves.sleep(sleepers, path, timeout))
+        outcome = heap.without_collections(lambda: moves.sleep(sleepers, path, timeout))
     if folder is not None:
         caches.empty_pinned_cache(timeout)
         caches.trim_heap()
+    for message in outcome.warnings:
+        warn(message)
     return SleepReport(
         rank=hosts.rank(),
-        moved=moved,
-        kept=kept,
+        moved=+outcome.moved,
+        kept=outcome.kept,
         folder=None if folder is None else os.fspath(folder),
         before=before,
         after=readings.take(),
-        notes=tuple(notes),
+        in_driver=readings.in_driver(),
+        notes=outcome.notes,
         seconds=time.perf_counter() - started,
     )
 

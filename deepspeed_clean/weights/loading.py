@@ -1,5 +1,6 @@
 """`load_weights()`: read and check everything, agree, and only then write."""
 
+import contextlib
 import functools
 import os
 import zlib
@@ -65,12 +66,12 @@ def load_weights(
             for kind in optimizers.unknown_kinds(engine.raw):
                 message = f"Only the `state` of {kind} is reset. Whatever else it has learnt stays."
                 warn(message)
-        load = _Load(model, weights(), reset_optimizer, call.agreement)
-        unmatched = load.read(source, strict)
-        advice = "The weights are partly loaded; call load_weights again."
-        is_alike = call.agreement.agree("compare", load.checksum_of_shards(), _are_alike)
-        if not (is_alike and call.commit(load.checksum_of_replicas(), load.write, advice)):
-            raise RankError("The ranks were given different weights. Nothing was changed.")
+        with contextlib.closing(_Load(model, weights(), reset_optimizer, call.agreement)) as load:
+            unmatched = load.read(source, strict)
+            advice = "The weights are partly loaded; call load_weights again."
+            is_alike = call.agreement.agree("compare", load.checksum_of_shards(), _are_alike)
+            if not (is_alike and call.commit(load.checksum_of_replicas(), load.write, advice)):
+                raise RankError("The ranks were given different weights. Nothing was changed.")
     return unmatched
 
 
@@ -97,6 +98,11 @@ class _Load:
         layers = ((path, module) for path, module in model.module.named_modules() if quantized.is_bitsandbytes(module))
         self._layers = {plain(path): module for path, module in layers if quantized.layers_among([module])}
         self._by_layer: dict[str, dict[str, torch.Tensor]] = {}
+
+    def close(self) -> None:
+        self._staging.close()
+        self._by_layer.clear()
+        self._loaders.clear()
 
     def read(self, source: WeightSource, strict: bool) -> Unmatched:
         model, total = self._model, sum(weight.nbytes for weight in self._weights)

@@ -1,5 +1,6 @@
 """New values for a running model. They are first copied aside, so that writing them depends on nothing else."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat import HOST, fp8, partitions, pytorch
+from .._compat import HOST, accelerator, fp8, partitions, pytorch
 from ..distributed import streams
 from ..engine import listing
 from ..engine.listing import Weight
 from ..engine.view import Engine, modules_in
 from ..errors import OptionError
-from ..memory import pages
+from ..memory import available, pages, parked
 from ..memory.copying import Copier
 from ..shards import masters, zero3
 from ..shards.sharded import ShardedTensor
@@ -28,10 +29,18 @@ class Staging:
         self._params = [*model.parameters(), *(param for each in engines for param in each.params)]
         self._modules = [module for root in (model, *(each.model for each in engines)) for module in modules_in(root)]
         self._masters: list[Mapping[Any, ShardedTensor]] = [masters.copies_in(engine.raw) for engine in engines]
-        self._timeout, self._rounds_masters, self.nbytes = timeout, rounds_masters, 0
+        self._timeout, self._rounds_masters = timeout, rounds_masters
+        self.nbytes = 0  # On the host.
         self._gathered: dict[torch.Tensor, torch.Tensor | None] = {}  # For each sharded one, a new gathered copy.
         self._writes: dict[Weight, list[tuple[Callable[[torch.Tensor], object], torch.Tensor]]] = {}
+        # The source may need the rest. During a sleep the GPU is someone else's.
+        self._room_on_gpu = 0 if parked.slots() else available.on_device(accelerator.device()) // 2
         self.copier = Copier()  # The caller closes it.
+
+    def close(self) -> None:
+        """Free what has been staged. The writes refer to this object, so it would otherwise await a collection."""
+        self._writes.clear()
+        self._gathered.clear()
 
     def finish_prefetches(self) -> None:
         zero3.finish_prefetches(self._params, self._modules, self._timeout)
@@ -47,30 +56,20 @@ class Staging:
         if not pytorch.is_ordinary(fp8.values_of(tensor)) or (is_sharded and partitions.is_quantized(tensor)):
             raise OptionError(f"{weight.name!r} is quantized by torchao or ZeRO++, and cannot be written in place.")
         values = splits.own_part(weight, whole.detach())
-        writes: list[tuple[Any, torch.Tensor]] = []
-        if is_sharded:
-            shard = zero3.shard_of(tensor)
-            writes.append(
-                (
-                    functools.partial(self._write_shard, tensor),
-                    self._copy(weight, shard.own_part_of(values), tensor.dtype),
-                )
-            )
-            if tensor not in self._gathered:
-                self._gathered[tensor] = (
-                    self._copy(weight, values, tensor.dtype) if partitions.is_gathered(tensor) else None
-                )
-        else:
-            writes.append((functools.partial(self._overwrite, tensor), self._copy(weight, values, tensor.dtype)))
-        staged = writes[0][1]
-        self.nbytes += staged.nbytes
+        if is_sharded and tensor not in self._gathered:
+            whole_copy = self._copy(weight, values, tensor.dtype) if partitions.is_gathered(tensor) else None
+            self._gathered[tensor] = whole_copy
+        own = zero3.shard_of(tensor).own_part_of(values) if is_sharded else values
+        staged = self._copy(weight, own, tensor.dtype, partitions.stored(tensor).device)
+        writes: list[tuple[Any, torch.Tensor]] = [
+            (functools.partial(self._write_shard if is_sharded else self._overwrite, tensor), staged)
+        ]
         for master in (found[tensor] for found in self._masters if tensor in found):
             if self._rounds_masters or whole.dtype == tensor.dtype:
                 own = staged if is_sharded else master.own_part_of(staged)  # A view, which only the comparison reads.
                 writes.append((functools.partial(_widen, tensor, master), own))
             else:
                 writes.append((master.write, self._copy(weight, master.own_part_of(values), master.dtype)))
-                self.nbytes += writes[-1][1].nbytes
         earlier = self._writes.setdefault(weight, writes)
         return earlier is writes or all(_are_same(old[1], new[1]) for old, new in zip(earlier, writes, strict=True))
 
@@ -111,8 +110,16 @@ class Staging:
         else:
             self._fill(target, values)
 
-    def _copy(self, weight: Weight, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def _copy(
+        self, weight: Weight, values: torch.Tensor, dtype: torch.dtype, near: torch.device = HOST
+    ) -> torch.Tensor:
+        """Copy values aside: onto the GPU that they are meant for while it has ample room, or else to the host."""
         converted = listing.cast_values(weight.name, values, dtype)
+        if near.type == "cuda" and converted.nbytes <= self._room_on_gpu:
+            self._room_on_gpu -= converted.nbytes
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):
+                return self._fill(converted.new_empty(converted.shape, device=near), converted)
+        self.nbytes += converted.nbytes
         if converted is not values and converted.is_cpu:
             return converted.contiguous()
         return self._fill(converted.new_empty(converted.shape, device=HOST), converted)
@@ -132,4 +139,5 @@ def _widen(param: torch.Tensor, master: ShardedTensor, _: torch.Tensor) -> None:
 
 
 def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    second = second.to(first.device)
     return bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -1,6 +1,7 @@
 """A running model's whole weights, bucket after bucket. It changes nothing."""
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from .._compat import accelerator, distributed, fp8, partitions, pytorch
+from .._compat import HOST, accelerator, distributed, fp8, partitions, pytorch, storages
 from ..distributed import RankAgreement, collectives
 from ..distributed.collectives import StoppedError
 from ..engine import listing
@@ -22,12 +23,42 @@ from ..shards.sharded import ShardedTensor
 from . import splits
 
 T = TypeVar("T")
+Kind = tuple[torch.Size, torch.dtype]
 Source = ShardedTensor | torch.Tensor
 
 # Two buckets' buffers are in use at a time, and gloo makes one more copy of each.
 BUCKET_BYTES = 32 * 2**20
 _LARGEST_MESSAGE_ON_DEVICE = 128 * 2**20
+_LARGEST_PINNED = 2 * BUCKET_BYTES
 _PADDING = 8  # Bytes by which one rank's shard of a tensor can be longer than the average.
+
+
+def allocate(kinds: Sequence[Kind], device: torch.device) -> list[torch.Tensor]:
+    like = torch.empty(0, dtype=torch.uint8, device=device)  # Inside `zero.Init`, `torch.empty` changes float dtypes.
+    return [like.new_empty(shape, dtype=dtype) for shape, dtype in kinds]
+
+
+class PinnedWhileDropped:
+    """Allocates a stream's tensors on the host: pinned, as long as the caller drops each before it takes the next.
+
+    PyTorch's cache then hands out the same few blocks again and again, and the GPU fills them at the link's speed.
+    """
+
+    def __init__(self) -> None:
+        self._given: list[storages.WeakRef] = []
+        self._count = 0
+
+    def __call__(self, kinds: Sequence[Kind], device: torch.device) -> list[torch.Tensor]:
+        self._given = [each for each in self._given if not each.expired()][:2]
+        is_dropping = len(self._given) <= 1 < self._count  # The loop's variable still has the last one.
+        made = allocate(kinds, device)
+        for index, each in enumerate(made):
+            if is_dropping and copying.SMALL < each.nbytes <= _LARGEST_PINNED:
+                with contextlib.suppress(RuntimeError):  # The driver may refuse.
+                    made[index] = each.new_empty(each.shape, pin_memory=True)
+        self._given += (storages.WeakRef(each.untyped_storage()) for each in made)
+        self._count += len(made)
+        return made
 
 
 @dataclass
@@ -38,6 +69,7 @@ class Channel:
     is_private: bool  # The process groups are out of step, so each bucket goes through a gloo group of its own.
     numbers: "itertools.count[int]" = field(default_factory=itertools.count)
     copier: Copier = field(default_factory=Copier)
+    allocate_on_host: Callable[[Sequence[Kind], torch.device], list[torch.Tensor]] = allocate
 
 
 class Bucket:
@@ -117,17 +149,13 @@ class Bucket:
 
     def _allocate(self) -> None:
         if self._device is not None and not self._wholes:
-            self._wholes = allocate([(source.shape, source.dtype) for source in self._sources], self._device)
+            make = self._channel.allocate_on_host if self._device == HOST else allocate
+            self._wholes = make([(source.shape, source.dtype) for source in self._sources], self._device)
 
     def _receive(self) -> None:
         for each, indexes in zip(self._gathers or (), self._groups.values(), strict=False):
             each.run((self._wholes[index] if self._wholes else None for index in indexes), int, self._channel.copier)
         self._gathers = []
-
-
-def allocate(kinds: Sequence[tuple[torch.Size, torch.dtype]], device: torch.device) -> list[torch.Tensor]:
-    like = torch.empty(0, dtype=torch.uint8, device=device)  # Inside `zero.Init`, `torch.empty` changes float dtypes.
-    return [like.new_empty(shape, dtype=dtype) for shape, dtype in kinds]
 
 
 def runs_of(items: Iterable[T], sizes: Iterable[int]) -> Iterator[list[T]]:

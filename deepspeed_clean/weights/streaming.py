@@ -112,6 +112,8 @@ class WeightStream:
             if any(weight.split for weight in planned.inputs):
                 ranks = list(hosts.all_ranks())
             channel = open_stream(call, "iter_weights()", model, ranks, planned, self._options)
+            if accelerator.is_cuda() and not channel.is_private:  # Pinning would wait for a stuck collective.
+                channel.allocate_on_host = stream.PinnedWhileDropped()
             call.needs_last_round = False  # The stream outlasts this block, and holds its own.
             started = pairs(model, planned, channel, self._device)
         del model, call  # They know every engine in the process, which the loop must not keep alive.

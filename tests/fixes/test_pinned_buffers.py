@@ -30,7 +30,7 @@ OVERLAP = {"overlap_comm": True}
 def patch():
     if not runner.HAS_GPU:
         host_buffer.can_pin, accelerator.register = lambda: True, lambda *_: True
-        accelerator.unregister_when_idle = lambda *_: None
+        accelerator.when_idle, accelerator.unregister = lambda _, action: action(), lambda _: None
         accelerator.is_pinned = lambda tensor: host_buffer.owns(tensor.untyped_storage().data_ptr())
     deepspeed_clean.patch()
 

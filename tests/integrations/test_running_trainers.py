@@ -16,7 +16,7 @@ from rig import hugging_face as hf
 from rig import lit
 from rig.faults import within
 from rig.moving import assert_equal, in_small_pieces
-from rig.ranks import from_all
+from rig.ranks import HAS_GPU, from_all
 from rig.setups import two_ranks, zero2_and_zero3
 from rig.training import Net, weights
 
@@ -179,7 +179,7 @@ def test_lightning_averages_validates_and_resumes_at_zero3_as_at_zero2(ranks, tm
             self.trainer.save_checkpoint(tmp_path / f"{self.trainer.strategy.zero_stage_3}{self.current_epoch}")
 
     def fit(stage, **options):
-        callbacks = [lightning.pytorch.callbacks.WeightAveraging()]
+        callbacks = [lightning.pytorch.callbacks.WeightAveraging(use_buffers=not HAS_GPU)]  # There, no integer ones.
         trainer, module = lit.trainer(stage, callbacks=callbacks, num_sanity_val_steps=0), Validating().bfloat16()
         trainer.fit_loop.max_epochs = 2
         trainer.fit(module, lit.loader(), lit.loader(1), **options)

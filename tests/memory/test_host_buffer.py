@@ -114,7 +114,7 @@ def test_dropping_it_does_not_ruin_a_capture(ranks):
 def test_a_forked_worker_does_not_get_it_and_cannot_free_it(ranks):
     if not HAS_GPU:
         host_buffer.can_pin, accelerator.register = lambda: True, lambda *_: True
-        accelerator.unregister_when_idle = lambda *_: None
+        accelerator.when_idle, accelerator.unregister = lambda _, action: action(), lambda _: None
     held = [host_buffer.allocate(SIZE).fill_(5)]
     if not (child := os.fork()):
         inherited = measure.registered()

@@ -17,7 +17,7 @@ from rig import measure, training
 from rig.failing_steps import BUSY, failing, in_backward, on_ranks, one_step, start, state_of, undisturbed
 from rig.faults import at_event, within
 from rig.measure import MIB
-from rig.ranks import from_all
+from rig.ranks import HAS_GPU, from_all
 from rig.setups import STAGES, one_and_two_ranks, over, two_ranks
 from rig.training import Setup
 
@@ -62,15 +62,16 @@ def test_activations_are_freed_while_the_error_and_the_loss_are_held(ranks, setu
     hooks = {"forward": lambda: layer.register_forward_hook(fail), "backward": lambda: in_backward(layer, fail)}
     run.engine.backward(run.engine(tokens := training.batch(size=4096)))  # Kernels for this shape.
     training.step(run.engine)
-    before = measure.live()
+    in_use = torch.cuda.memory_allocated if HAS_GPU else measure.live  # A GPU loads new kernels into the heap.
+    before = in_use()
     with hooks.get(place, contextlib.nullcontext)(), pytest.raises(StepFailedError) as caught, recoverable(run.engine):
         loss = run.engine(tokens) * 2
-        assert measure.live() - before > 40 * MIB
+        assert in_use() - before > 40 * MIB
         if place == "between":
             dist.barrier()
             fail()
         run.engine.backward(loss)
-    assert measure.live() - before < 1.5 * MIB and caught.value.out_of_memory
+    assert (left := in_use() - before) < 1.5 * MIB and caught.value.out_of_memory, left
     if place != "forward":
         with pytest.raises(deepspeed_clean.DeepSpeedCleanError, match="step that failed"):
             loss.backward()

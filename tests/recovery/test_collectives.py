@@ -1,5 +1,6 @@
 """Whatever collective the other ranks wait in, they go on with the same process groups."""
 
+import contextlib
 import functools
 import os
 import threading
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import deepspeed_clean
 from deepspeed_clean import OptionError, RankError, recoverable
@@ -276,3 +278,20 @@ def test_a_rank_that_has_died(ranks, is_inside):
     with within(3), pytest.raises(RankError, match="did not join"), recoverable(run.engine, timeout=3):
         one_step(run)
     return training.assert_weights(run.model, before)
+
+
+@two_ranks
+def test_a_collective_that_fails_to_start_after_the_alarm_has_counted_it(ranks):
+    class Slow(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, *_, **__):
+            time.sleep(1.5)
+            raise torch.OutOfMemoryError("planted")
+
+    expected, run, tensor = undisturbed(functools.partial(start, Setup(2)), 1), start(Setup(2)), full(3)
+    with within(0), pytest.raises(deepspeed_clean.StepFailedError), recoverable(run.engine, timeout=10):
+        from_all()
+        with Slow() if dist.get_rank() else contextlib.nullcontext():
+            dist.all_reduce(tensor, async_op=True)
+        time.sleep(0.3)
+        raise ValueError
+    assert ([one_step(run)], state_of(run)) == expected

@@ -14,8 +14,13 @@ from rig import hugging_face as hf
 from rig import training
 from rig.moving import assert_equal, streamed
 from rig.setups import two_ranks, zero2_and_zero3
-from rig.sleeping import folders, spoil_free_memory
+from rig.sleeping import folders, join_with_new_addresses, spoil_free_memory
 from rig.training import Setup, device
+
+
+@pytest.fixture(autouse=True)
+def joining():
+    return join_with_new_addresses
 
 
 def lora_engine(stage):

@@ -1,6 +1,6 @@
 """An engine that slept trains on, bit for bit, as one that stayed awake, and meanwhile its memory is free.
 
-On a CPU only a sleep with a folder moves anything.
+On a CPU only a sleep with a folder moves anything. test_gpu_addresses.py has the larger models that a GPU needs.
 """
 
 import dataclasses
@@ -26,10 +26,23 @@ from rig.moving import assert_equal, in_files, other_weights, streamed
 from rig.ranks import HAS_GPU
 from rig.rolling_back import DYNAMIC, course, seeded_model, start
 from rig.setups import STAGES, one_and_two_ranks, over, two_ranks
-from rig.sleeping import assert_sleeps, files_in, folders, in_memory, in_use, spoil_free_memory
+from rig.sleeping import (
+    assert_sleeps,
+    files_in,
+    folders,
+    in_memory,
+    in_use,
+    join_with_new_addresses,
+    spoil_free_memory,
+)
 from rig.training import Setup, assert_weights, device
 from tests.snapshots.test_exactness import OPTIMIZERS, SETUPS
 from tests.teardown import test_nvme, test_quantized
+
+
+@pytest.fixture(autouse=True)
+def joining():
+    return join_with_new_addresses
 
 
 @pytest.mark.parametrize(("ranks", "setup"), SETUPS, ids=str)

@@ -1,6 +1,7 @@
 """What a sleeping engine refuses, and that a sleep or a wake which fails changes nothing."""
 
 import contextlib
+import os
 import random
 import resource
 import signal
@@ -16,6 +17,7 @@ import torch.distributed as dist
 
 import deepspeed_clean
 from deepspeed_clean import DeepSpeedCleanError, DoesNotFitError, OptionError, SaveError, asleep, sleep, wake
+from deepspeed_clean.distributed import hosts
 from deepspeed_clean.memory import available, parked
 
 from rig import gpu, measure
@@ -25,8 +27,13 @@ from rig.measure import MIB
 from rig.ranks import HAS_GPU, from_all
 from rig.rolling_back import course, start
 from rig.setups import over, two_ranks
-from rig.sleeping import files_in, folders, spoil_free_memory
+from rig.sleeping import files_in, folders, join_with_new_addresses, spoil_free_memory
 from rig.training import Setup, batch, device
+
+
+@pytest.fixture(autouse=True)
+def joining():
+    return join_with_new_addresses
 
 
 def is_away(run):
@@ -249,7 +256,7 @@ def test_a_captured_cuda_graph_is_refused_and_someone_elses_is_not(ranks):
         sleep(run.engine)
     del run.model.twos
     run.model.graph = graph
-    with pytest.raises(OptionError, match="a captured CUDA graph has the addresses"):
+    with pytest.raises(OptionError, match="would break a captured CUDA graph"):
         sleep(run.engine)
 
 
@@ -257,14 +264,15 @@ def test_a_captured_cuda_graph_is_refused_and_someone_elses_is_not(ranks):
 def test_waking_counts_the_ranks_on_this_host_that_still_sleep(ranks, tmp_path):
     run, rank = Setup(2, offload="optimizer").trained(**LARGE), dist.get_rank()
     sleep(run.engine, folder=tmp_path)
-    needed = sum(len(slot.values) for slot in parked.slots() if slot.origin.device.type == "cpu")
+    needed = sum(slot.nbytes for slot in parked.slots() if slot.origin.device.type == "cpu")
 
     def wake_with(room):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(available, "host_limits", lambda *_: {"host memory": int(room * needed)})
             wake(run.engine)
 
-    from_all()
+    peers = set(hosts.other_ranks()) & set(from_all(os.getpid()))  # Other tests sleep on this machine too.
+    hosts.other_ranks = lambda: tuple(peers)
     with pytest.raises(DoesNotFitError, match="Waking needs"):
         wake_with(1.5)
     for turn, room in enumerate((2.1, 1.1)):

@@ -1,6 +1,7 @@
 """After `load_weights` an engine trains on from the new weights, and a source that does not fit changes nothing."""
 
 import contextlib
+import gc
 import json
 import os
 import shutil
@@ -17,7 +18,8 @@ import deepspeed_clean
 from deepspeed_clean import OptionError, RankError, iter_weights, load_weights
 from deepspeed_clean.weights import files
 
-from rig import faults, training
+from rig import faults, measure, training
+from rig.leaks import LARGE
 from rig.moving import assert_equal, in_small_pieces, other_weights, state, streamed
 from rig.ranks import HAS_GPU, from_all
 from rig.setups import over, two_ranks
@@ -281,3 +283,15 @@ def test_wherever_a_rank_is_interrupted_all_have_the_old_weights_or_all_the_new(
         assert_equal(training.masters(run.model)["embed.weight"], choices[is_new]["embed.weight"].float())
         outcomes.add(is_new)
     assert outcomes == {False, True}
+
+
+@over(Setup(2), Setup(3))
+def test_what_it_has_staged_is_free_without_a_collection(ranks, setup):
+    run = setup.trained(**LARGE)
+    weights, in_use = streamed(run.engine), torch.cuda.memory_allocated if HAS_GPU else measure.heap
+    deepspeed_clean.load_weights(run.engine, weights)
+    gc.collect()
+    gc.disable()
+    before = in_use()
+    deepspeed_clean.load_weights(run.engine, weights)
+    assert in_use() - before < measure.MIB

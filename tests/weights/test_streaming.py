@@ -13,7 +13,7 @@ from torch import nn
 import deepspeed_clean
 from deepspeed_clean import iter_weights
 
-from rig import faults, training
+from rig import faults, measure, training
 from rig.moving import assert_equal, in_small_pieces, peak_of_streaming, state, streamed
 from rig.ranks import HAS_GPU, from_all, join_again
 from rig.setups import over, two_ranks
@@ -231,3 +231,15 @@ def test_a_script_may_end_in_the_middle_of_a_loop():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert done.stdout.endswith("0.weight\n") and "Exception ignored" not in done.stderr
+
+
+@pytest.mark.gpu
+def test_tensors_on_the_host_are_pinned_only_while_the_caller_drops_them(ranks):
+    run = Setup(3).trained(width=2304, depth=24)
+    kept, before = dict(deepspeed_clean.iter_weights(run.engine, device="cpu")), measure.pinned()
+    assert not any(tensor.is_pinned() for tensor in kept.values())
+    pinned = 0
+    for name, tensor in deepspeed_clean.iter_weights(run.engine, device="cpu"):
+        assert tensor.equal(kept[name])
+        pinned += tensor.is_pinned()
+    assert pinned > 15 and measure.pinned() - before <= 160 * measure.MIB

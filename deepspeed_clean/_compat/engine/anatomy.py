@@ -153,7 +153,7 @@ def parameters_stepped(engine: DeepSpeedEngine) -> list[nn.Parameter]:
 def parameters_of(engine: DeepSpeedEngine) -> list[nn.Parameter]:
     """Return every parameter that the engine may have changed, also one that has since been taken out of the model."""
     model = model_of(engine)
-    current = () if model is None else pytorch.parameters_of(model.modules())
+    current = () if model is None else pytorch.parameters_of(pytorch.modules_of(model))
     found = [*current, *trained_parameters(engine), *(vars(engine).get("param_names") or ())]
     return list(dict(zip(map(id, found), found, strict=True)).values())  # A tensor's own hash is slow.
 

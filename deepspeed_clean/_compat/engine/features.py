@@ -195,7 +195,7 @@ def auto_ep_class() -> type:
 
 
 def auto_ep_layers(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if getattr(type(module), "_is_autoep_layer", False)]
+    return [module for module in pytorch.modules_of(model) if getattr(type(module), "_is_autoep_layer", False)]
 
 
 def auto_ep_size(engine: DeepSpeedEngine) -> int | None:

@@ -31,7 +31,20 @@ def children_of(module: nn.Module) -> list[nn.Module]:
 
 def parameters_of(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
     """Return the modules' own parameters, each once."""
-    return list(dict.fromkeys(p for module in modules for p in module._parameters.values() if p is not None))
+    found = {id(p): p for module in modules for p in module._parameters.values() if p is not None}
+    return list(found.values())  # A tensor's own hash is slow.
+
+
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """Return what `model.modules()` gives, several times faster."""
+    found: dict[nn.Module, None] = {}
+    stack: list[nn.Module | None] = [model]
+    while stack:
+        if (module := stack.pop()) is not None and module not in found:
+            found[module] = None
+            if module._modules:
+                stack += reversed(list(module._modules.values()))
+    return list(found)
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -1,13 +1,18 @@
 """The private counters and settings of PyTorch's CUDA allocators."""
 
+import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.multiprocessing import reductions
 
 RawSegment = Mapping[str, Any]  # As PyTorch's snapshot describes it.
+
+# Since PyTorch 2.8 a MemPool serves only one thread, and frees its segments through its own allocator.
+HAS_CUSTOM_POOLS = hasattr(torch._C, "_cuda_beginAllocateCurrentThreadToPool")
 
 
 def device_bytes(device: int) -> tuple[int, int, int]:
@@ -66,6 +71,36 @@ def apply_settings(text: str) -> None:
     """
     # The second is deprecated since PyTorch 2.10 added the first.
     getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)(text)
+
+
+@contextlib.contextmanager
+def default_settings() -> Iterator[None]:
+    """Make the allocator round and split blocks as it does by default, during this block."""
+    now = _settings()
+    if not (text := str(now.get("PYTORCH_CUDA_ALLOC_CONF", ""))) and not now["expandable_segments"]:
+        yield
+        return
+    apply_settings("expandable_segments:False")
+    try:
+        yield
+    finally:
+        apply_settings(f"expandable_segments:{bool(now['expandable_segments'])}")
+        apply_settings(text)
+
+
+def custom_allocator(allocate: int, release: int) -> Any:
+    """Return an allocator for a MemPool, from the addresses of two C functions."""
+    return torch._C._cuda_customAllocator(allocate, release)
+
+
+def on_stream(handle: int | None, device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Make this block allocate on a stream that the allocator's snapshot names."""
+    return contextlib.nullcontext() if handle is None else torch.cuda.stream(_stream(handle, device))
+
+
+@functools.cache
+def _stream(handle: int, device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
 
 
 def has_shared_memory() -> bool:

@@ -29,6 +29,12 @@ def key_of(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
+def bytes_at(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
+    """Return a view that does not keep the memory alive."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
 def swapping(first: torch.UntypedStorage, second: torch.UntypedStorage, helper: ModuleType | None) -> BuiltinCall:
     """Return the action that swaps two storages' memory, and whether access to it is forbidden.
 

@@ -86,6 +86,7 @@ def carry(arguments, folder):
             paths = ["--input_folder", f"{folder}/zero2", "--output_folder", f"{folder}/universal"]
             command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *paths, "--inject_missing_state"]
             subprocess.run(command, check=True, capture_output=True)
+        from_all()  # In a barrier, NCCL would keep the GPU busy.
 
     steps = lambda: old.save_checkpoint(folder, "zero2"), convert, lambda: new.load_checkpoint(folder, "universal")
     theirs = list(map(seconds, steps))

@@ -31,6 +31,7 @@ class Start:
         self._modes = {module: module.training for model in dict.fromkeys(models) for module in modules_in(model)}
         self._buffers: list[tuple[dict[str, torch.Tensor | None], dict[str, torch.Tensor | None]]] = []
         self._values: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        self._external: dict[nn.Module, coordinator.ExternalParameters] = {}
         # ZeRO-3 keeps small parameters whole between steps, and scripts read them.
         whole = filter(_is_whole_and_persistent, pytorch.parameters_of(self._modes) if engine.stage == 3 else ())
         self._whole = [(param, param.detach()) for param in whole]
@@ -43,6 +44,11 @@ class Start:
         buffers = (each for each in pytorch.buffers_of(holders) if each not in weights and _has_values(each))
         self._values = [(each, each.data, each.data.clone()) for each in buffers]
 
+    def note_pass_of(self, sharded: nn.Module) -> None:
+        """Call it before a ZeRO-3 model runs. A rank that comes further than others would learn more of that model."""
+        if sharded not in self._external:
+            self._external[sharded] = coordinator.ExternalParameters(sharded)
+
     def forget_gathered(self) -> None:
         """Note that the weights are about to change."""
         self._whole.clear()
@@ -53,6 +59,8 @@ class Start:
             raise DestroyedError("The engine was ended inside its recoverable() block.")
         self._layout.restore()
         module_stack.cut_back_to(self._stack)
+        for external in self._external.values():
+            external.restore()
         roots = (root for root in module_stack.models() if coordinator.number_of(root) in sharded)
         for offload in set(filter(None, [self._engine.offload, *map(modules.offload_behind, roots)])):
             _drop_gathered(offload)
@@ -71,7 +79,8 @@ class Start:
         for buffer, memory, values in self._values:
             if buffer.grad_fn is not None:
                 buffer.detach_()
-            if not torch.equal(memory, values):  # It may be read-only.
+            # Host memory may be read-only. Comparing on a GPU would wait for it, and it may be stuck.
+            if memory.is_cuda or not torch.equal(memory, values):
                 with torch.inference_mode(memory.is_inference()):
                     memory.copy_(values)
             buffer.data = memory

@@ -128,6 +128,7 @@ class Step:
     def _fetch(self, original: Call, offload: DeepSpeedZeRoOffload, module: nn.Module) -> object:
         """Note each ZeRO-3 model that runs, such as a teacher."""
         self.sharded.add(coordinator.number_of(offload.module) or 0)
+        self.start.note_pass_of(offload.module)
         return original(offload, module)
 
     def _flush(self, original: Call, /, *args: object) -> None:

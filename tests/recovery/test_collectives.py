@@ -295,3 +295,33 @@ def test_a_collective_that_fails_to_start_after_the_alarm_has_counted_it(ranks):
         time.sleep(0.3)
         raise ValueError
     assert ([one_step(run)], state_of(run)) == expected
+
+
+class Borrowing(nn.Linear):
+    """Reads a weight of its child, as PEFT's layers do, or returns one. ZeRO-3 learns of that in the first pass."""
+
+    def __init__(self, returns_it):
+        super().__init__(65, 65)
+        self.child, self.returns_it = nn.Linear(65, 65), returns_it
+        self.child.register_forward_hook(lambda module, _, output: (output, module.weight) if returns_it else None)
+
+    def forward(self, hidden):
+        output, weight = self.child(hidden) if self.returns_it else (hidden, self.child.weight)
+        return super().forward(output @ weight)
+
+
+@two_ranks
+@pytest.mark.parametrize("returns_it", [False, True])
+def test_what_only_some_ranks_have_learnt_of_external_parameters_is_forgotten(ranks, returns_it):
+    def wrap(model):
+        model.layers[1] = Borrowing(returns_it)
+        return model
+
+    make = functools.partial(start, Setup(3, zero=BUSY), wrap)
+    expected, run = undisturbed(make, 2), make()
+    layer = run.model.layers[1]
+    hook = layer.child.register_forward_hook if returns_it else layer.register_forward_pre_hook
+    with hook(on_ranks(1)), failing(run, [1]):
+        one_step(run)
+    assert from_all([len(layer._external_params), layer.child.weight.is_external_param]) == [[0, False]] * 2
+    assert ([one_step(run) for _ in range(2)], state_of(run)) == expected

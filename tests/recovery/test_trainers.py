@@ -72,6 +72,7 @@ def classifier(stage):
 
 
 def sft(stage, lora=None, **changes):
+    changes["pad_to_multiple_of"] = 8  # On some GPUs TRL would choose 128, which no limit here allows.
     args, rows = arguments(stage, trl.SFTConfig, **changes), datasets.Dataset.from_dict({"text": texts(200)})
     return trl.SFTTrainer(model(), args, train_dataset=rows, processing_class=hf.tokenizer(), peft_config=lora)
 

@@ -216,6 +216,7 @@ def test_bad_arguments_are_named(ranks):
 
 @two_ranks
 def test_the_peak_does_not_depend_on_the_models_size(ranks):
+    peak_of_streaming(20 * HAS_GPU + 1)  # A GPU loads its kernels into the heap.
     total, peak, left = peak_of_streaming(100)
     assert total > 390 and peak < 200 and left < 2, (peak, left)
     in_small_pieces(bucket=2**20 * 4)

@@ -12,7 +12,7 @@ from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedPara
 from deepspeed.utils import z3_leaf_module
 from torch import nn
 
-from .. import closures
+from .. import closures, pytorch
 
 Coordinator: TypeAlias = PartitionedParameterCoordinator
 
@@ -117,6 +117,27 @@ def abandon_pass(offload: DeepSpeedZeRoOffload) -> None:
         state = vars(module)
         state.get("ds_recompute_parameters", set()).clear()
         state.update({name: 0 for name in ("applied_pre_backward_ref_cnt", "ds_grads_remaining") if name in state})
+
+
+class ExternalParameters:
+    """The parameters that a model's modules use beyond their own, at one moment.
+
+    ZeRO-3 learns of them in the middle of a pass, and from then on gathers them with those modules.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = pytorch.modules_of(model)
+        tables = (vars(module).get("_external_params") for module in modules)
+        self._tables = [(table, dict(table)) for table in tables if table is not None]
+        states = map(vars, pytorch.parameters_of(modules))
+        self._unmarked = [state for state in states if state.get("is_external_param") is False]
+
+    def restore(self) -> None:
+        for table, entries in self._tables:
+            table.clear()
+            table.update(entries)
+        for state in self._unmarked:
+            state["is_external_param"] = False
 
 
 def number_of(module: object) -> int | None:

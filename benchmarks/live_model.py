@@ -1,6 +1,7 @@
 """What `patch()` costs a real step, and the memory that it saves an MoE's forward pass and a Trainer's checkpoint."""
 
 import argparse
+import os
 import statistics
 import tempfile
 import threading
@@ -37,6 +38,7 @@ def cost(stage, offload, arguments):
         "allgather_bucket_size": 5 * 10**8,
         "stage3_param_persistence_threshold": 10**5,
     }
+    torch.set_num_threads(max(len(os.sched_getaffinity(0)) // 2, 1))  # For the Adam on the host.
     setup = Setup(
         stage, PRECISION, offload=offload, optimizer="native" if offload or ranks.HAS_GPU else "configured", zero=zero
     )

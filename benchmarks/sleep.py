@@ -19,7 +19,6 @@ from rig.measure import MIB
 
 def cycles(size, stage, way, count):
     deepspeed_clean.patch()
-    down, up = bandwidth("device", "pinned"), bandwidth("pinned", "device")
     with deepspeed_clean.asleep(small := start("tiny", stage, offload=False).engine):  # It may compile the helper.
         small.destroy(full=True, weights="discard")
     region = contextlib.nullcontext()
@@ -36,6 +35,7 @@ def cycles(size, stage, way, count):
         "offload_states": (lambda: (engine.offload_states(), torch.cuda.empty_cache()), engine.reload_states),
         "torch_memory_saver": (lambda: saver.pause(), lambda: saver.resume()),
     }[way]
+    down, up = bandwidth("device", "pinned"), bandwidth("pinned", "device")
     measure.settled()
     held, host, free = torch.cuda.memory_allocated(), psutil.virtual_memory().available, torch.cuda.mem_get_info()[0]
     sleeps, wakes, levels = [], [], []

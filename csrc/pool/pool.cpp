@@ -4,7 +4,7 @@
 #include <dlfcn.h>
 
 #include <mutex>
-#include <unordered_set>
+#include <unordered_map>
 #include <utility>
 
 namespace {
@@ -13,7 +13,8 @@ using Address = unsigned long long;
 
 thread_local std::pair<Address, size_t> offered;
 std::mutex mutex;
-auto& lent = *new std::unordered_set<Address>;  // The allocator may outlive this library's statics.
+// Whether each range has ordinary memory, and is no reservation. The allocator may outlive this library's statics.
+auto& lent = *new std::unordered_map<Address, bool>;
 
 template <typename... Arguments>
 void driver(const char* name, Arguments... arguments) {
@@ -29,13 +30,20 @@ void* allocate(size_t size, int, void*) {
 // Like cudaFree, it first waits for the kernels that may still use the memory.
 void release(void* pointer, size_t size, int device, void*) {
   const auto address = reinterpret_cast<Address>(pointer);
-  if (std::lock_guard<std::mutex> lock(mutex); !lent.erase(address)) return;
+  std::unique_lock<std::mutex> lock(mutex);
+  const auto entry = lent.extract(address);
+  lock.unlock();
+  if (entry.empty()) return;
   void* context = nullptr;
   driver("cuDevicePrimaryCtxRetain", &context, device);
   driver("cuCtxPushCurrent_v2", context);
   driver("cuCtxSynchronize");
-  driver("cuMemUnmap", address, size);
-  driver("cuMemAddressFree", address, size);
+  if (entry.mapped()) {
+    driver("cuMemFree_v2", address);
+  } else {
+    driver("cuMemUnmap", address, size);
+    driver("cuMemAddressFree", address, size);
+  }
   driver("cuCtxPopCurrent_v2", &context);
   driver("cuDevicePrimaryCtxRelease_v2", device);
 }
@@ -52,19 +60,26 @@ PyObject* offer(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-// Whether a range goes back to the driver when the allocator drops its segment.
-PyObject* set_lent(PyObject*, PyObject* args) {
+// From now on the range goes back to the driver when the allocator drops its segment.
+PyObject* lend(PyObject*, PyObject* args) {
   Address address;
-  int is_lent;
-  if (!PyArg_ParseTuple(args, "Kp", &address, &is_lent)) return nullptr;
+  int is_ordinary;
+  if (!PyArg_ParseTuple(args, "Kp", &address, &is_ordinary)) return nullptr;
   std::lock_guard<std::mutex> lock(mutex);
-  is_lent ? void(lent.insert(address)) : void(lent.erase(address));
+  lent[address] = is_ordinary;
+  Py_RETURN_NONE;
+}
+
+PyObject* take_back(PyObject*, PyObject* address) {
+  std::lock_guard<std::mutex> lock(mutex);
+  lent.erase(PyLong_AsUnsignedLongLong(address));
   Py_RETURN_NONE;
 }
 
 PyMethodDef methods[] = {{"callbacks", callbacks, METH_NOARGS, nullptr},
                          {"offer", offer, METH_VARARGS, nullptr},
-                         {"set_lent", set_lent, METH_VARARGS, nullptr},
+                         {"lend", lend, METH_VARARGS, nullptr},
+                         {"take_back", take_back, METH_O, nullptr},
                          {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_pool", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import mmap
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from ..errors import DoesNotFitError
 from ..reports import format_bytes
+from . import pages
 from .layout import PAGE, REGION, Span, chunks
 
 _MOST_TRIES = 256
@@ -119,14 +121,35 @@ class Addresses(contextlib.ExitStack):
         if span.end % REGION:
             self.give_up(reserve(PAGE, span.end))
 
-    def take(self, wanted: Span) -> Span:
-        """Return the span, or another of its size if something else has it by now."""
+    def take(self, wanted: Span) -> bool:
+        """Reserve a free span, and return whether the driver gave it."""
+        lead = wanted.address % REGION
+        is_unmapped = not pages.advise(wanted.address, 1, mmap.MADV_NORMAL)
+        if lead and is_unmapped and self.take(before := Span(wanted.address - lead, lead)):
+            self.give_up(before)
         for _ in range(_MOST_TRIES):
             if (got := reserve(wanted.nbytes, wanted.address)) == wanted:
-                return got
+                return True
             self.give_up(got)
-        return reserve(wanted.nbytes)
+        return False
 
     def give_up(self, span: Span) -> None:
         """Free a span at the end of the block."""
         self.callback(unreserve, span)
+
+
+def allocate_at(wanted: Span) -> bool:
+    """Get ordinary device memory at addresses that were just freed, and return whether that worked.
+
+    One segment in a thousand lies in a region of which the driver reserves nothing. It does allocate there.
+    """
+    with contextlib.ExitStack() as others, contextlib.suppress(MemoryError):
+        for _ in range(_MOST_TRIES if wanted.nbytes <= REGION else 0):
+            if (got := Span(int(_call("cuMemAlloc", wanted.nbytes)), wanted.nbytes)) == wanted:
+                return True
+            others.callback(free, got)
+    return False
+
+
+def free(span: Span) -> None:
+    _call("cuMemFree", span.address)

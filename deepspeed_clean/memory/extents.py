@@ -59,6 +59,7 @@ class Memory:
 
 Backing = Memory | torch.Tensor  # The tensor reads a file.
 
+resident: set[int] = set()  # Extents whose addresses could not be reserved. They have ordinary memory, which stays.
 _pinned = weakref.WeakSet[Memory]()
 
 
@@ -93,33 +94,44 @@ class Extent:
         self.span, self.device, self.stream, self.is_small = span, device, stream, is_small
         self._finalizer: weakref.finalize[..., object] | None = None
 
-    def hold(self) -> None:
-        """Own the addresses, which must be reserved. They go back to the driver when this object goes."""
-        native.pool_helper().set_lent(self.span.address, False)
-        self._finalizer = _when_dropped(self, self.device, partial(_release, self.span, {}))
+    @property
+    def is_resident(self) -> bool:
+        return self.span.address in resident
 
-    def read_file_into(self, memory: Memory) -> None:
-        """Put host memory behind an extent that sleeps in a file, and fill it."""
-        assert not isinstance(self.backing, Memory)
-        self.back_with(memory)
-        copying.copy([(storages.bytes_at(*self.span, self.device), self.backing)])
+    def hold(self) -> None:
+        """Own the addresses, which the allocator does not. They go back to the driver when this object goes."""
+        native.pool_helper().take_back(self.span.address)
+        free = partial(driver.free, self.span) if self.is_resident else partial(_release, self.span, {})
+        self._finalizer = _when_dropped(self, self.device, free)
+
+    def _lend(self) -> None:
+        if self._finalizer is not None:
+            self._finalizer.detach()
+        native.pool_helper().lend(self.span.address, self.is_resident)
+
+    def _start_filling(self, target: Span) -> Waits:
+        if isinstance(self.backing, Memory):
+            return driver.start_copy(target, self.backing.span, self.device)
+        copying.copy([(storages.bytes_at(*target, self.device), self.backing)])
+        return ()
+
+    def fill(self) -> None:
+        """Copy the sleeping bytes into the memory that is behind the addresses now."""
+        for wait in self._start_filling(self.span):
+            wait()
 
     def start_waking(self) -> Callable[[], None]:
         """Start to fill new device memory. Returns the action that maps it, and lends the extent to the allocator."""
+        if self.is_resident:
+            return self._lend
         memory = Memory(self.span.nbytes, self.device, on_host=False)
         for chunk in layout.chunks(memory.span):
             memory.take(chunk)
-        waits: Waits = ()
-        if isinstance(self.backing, Memory):
-            waits = driver.start_copy(memory.span, self.backing.span, self.device)
-        else:
-            copying.copy([(storages.bytes_at(*memory.span, self.device), self.backing)])
+        waits = self._start_filling(memory.span)
 
         def finish() -> None:
             self.back_with(memory, waits)
-            if self._finalizer is not None:
-                self._finalizer.detach()
-            native.pool_helper().set_lent(self.span.address, True)
+            self._lend()
             memory.hand_over()
 
         return finish
@@ -129,6 +141,8 @@ class Extent:
         for index, chunk in enumerate(layout.chunks(self.span)):
             if waits:
                 waits[index]()
+            if self.is_resident:
+                continue
             driver.unmap(chunk)
             if isinstance(backing, Memory):
                 handle = backing.handles[Span(backing.span.address + chunk.address - self.span.address, chunk.nbytes)]

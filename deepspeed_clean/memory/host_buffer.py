@@ -12,7 +12,6 @@ import os
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -29,7 +28,6 @@ from . import capacity, pages
 _FEWEST_PAGES = 4  # For one thread.
 _ALIGNMENT = 512  # As in PyTorch's CUDA allocator, on which kernels rely.
 _BETWEEN_CHECKS = 2**30
-_AT_ONCE = 2  # The pages of one buffer are faulted in while the driver registers another.
 _BLOCKED = "The driver did not get to pinning a host buffer. A collective may be waiting for another rank."
 _PORTABLE_AND_MAPPED = 0x3  # Every GPU of the process may copy it, and kernels may read it.
 
@@ -95,22 +93,8 @@ def slots_in(buffer: torch.Tensor, sizes: Sequence[int]) -> list[torch.Tensor]:
     return [buffer[start : start + size] for start, size in zip(starts, sizes, strict=False)]
 
 
-def allocate_slots(sizes: Iterable[int]) -> Iterator[torch.Tensor]:
-    """Yield a slot of each size. They lie in several buffers, so the caller can fill one while the next are pinned."""
-    groups: list[list[int]] = []
-    used = _BETWEEN_CHECKS
-    for size in sizes:
-        if used >= _BETWEEN_CHECKS:
-            groups.append([])
-            used = 0
-        groups[-1].append(size)
-        used += size
-    tasks = deque((streams.task(partial(allocate, size_for(group)), start=False), group) for group in groups)
-    while tasks:
-        for task, _ in itertools.islice(tasks, _AT_ONCE):
-            task.start()
-        task, group = tasks.popleft()
-        yield from slots_in(task.result_within(DEFAULT_TIMEOUT, _BLOCKED), group)
+def allocate_slots(sizes: Sequence[int]) -> list[torch.Tensor]:
+    return slots_in(allocate(size_for(sizes)), sizes) if sizes else []
 
 
 def is_pinned(buffer: torch.Tensor) -> bool:

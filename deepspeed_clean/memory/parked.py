@@ -321,7 +321,8 @@ def make_readable(wanted: Iterable[Storage]) -> None:
     asleep = by_extent(unreadable)
 
     def read(extent: Extent, memory: Memory) -> None:
-        extent.read_file_into(memory)
+        extent.back_with(memory)
+        extent.fill()
         park_extent(extent, asleep[extent], memory)
 
     with Change() as change:

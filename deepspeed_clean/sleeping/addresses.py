@@ -69,6 +69,10 @@ class Plan:
         return sum(extent.span.nbytes for extent in (*self._awake(), *self._asleep))
 
     @property
+    def resident_bytes(self) -> int:
+        return sum(extent.span.nbytes for extent in self._awake() if extent.is_resident)
+
+    @property
     def warnings(self) -> list[str]:
         """Return what the caller must hear of, although nobody may read the report."""
         stays = sum(storage.nbytes() for storage in self.staying)
@@ -132,15 +136,23 @@ class Plan:
         for extent, places in segment.extents.items():
             parked.park_extent(extent, places, away[extent].backing)
         accelerator.empty_cache()
-        for part, got in [(part, addresses.take(part)) for part in parts]:
-            if (held := by_span.get(part)) is None:
-                addresses.give_up(got)
-                continue
-            held.span = got
-            held.hold()
-            if got != part:
-                self.has_lost_addresses = True
-                parked.park_extent(held, segment.extents[held], held.backing)
+        for part, is_reserved in [(part, addresses.take(part)) for part in parts]:
+            if (held := by_span.get(part)) is not None:
+                self._hold(held, segment.extents[held], is_reserved=is_reserved)
+            elif is_reserved:
+                addresses.give_up(part)
+
+    def _hold(self, extent: Extent, places: Places, *, is_reserved: bool) -> None:
+        if not is_reserved and driver.allocate_at(extent.span):
+            extents.resident.add(extent.span.address)
+            extent.hold()
+            extent.fill()
+            return
+        if not is_reserved:
+            self.has_lost_addresses, extent.span = True, driver.reserve(extent.span.nbytes)
+            parked.park_extent(extent, places, extent.backing)
+        extents.resident.discard(extent.span.address)
+        extent.hold()
 
 
 def _require_support(device: torch.device) -> None:

@@ -122,6 +122,7 @@ def sleep(sleepers: Sequence[Sleeper], folder: Path | None, timeout: float) -> O
     finally:
         _tidy(sleepers)
     accelerator.empty_cache()
+    outcome.reasons["the driver would not reserve its addresses"] += in_extents.resident_bytes
     outcome.warnings += in_extents.warnings
     return outcome
 

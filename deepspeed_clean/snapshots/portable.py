@@ -175,7 +175,7 @@ def _fill(sources: list[tuple[Share, ShardedTensor]], to_host: bool) -> int:
     sizes = [len(source.span(source.rank)) * source.dtype.itemsize for _, source in sources]
     places = [HOST if to_host else source.device or HOST for _, source in sources]
     storages.check_room(zip(places, sizes, strict=True))
-    slots = host_buffer.allocate_slots(size or 1 for size in sizes)
+    slots = iter(host_buffer.allocate_slots([size or 1 for size in sizes]) if to_host else ())
 
     def pairs() -> Iterator[copying.Pair]:
         for (share, source), place, size in zip(sources, places, sizes, strict=True):

@@ -80,9 +80,9 @@ def sizes(saved: Iterable[SavedStorage], to_host: bool) -> list[tuple[torch.devi
 
 
 def fill(pairs: Sequence[tuple[SavedStorage, torch.UntypedStorage]], to_host: bool) -> None:
-    """Copy the storages. What leaves a GPU goes into host buffers, from which it returns at the link's speed."""
+    """Copy the storages. What leaves a GPU goes into one host buffer, from which it returns at the link's speed."""
     leaving = [saved for saved, _ in pairs if to_host and saved.device.type == "cuda"]
-    slots = host_buffer.allocate_slots(size for _, size in sizes(leaving, to_host))
+    slots = iter(host_buffer.allocate_slots([size for _, size in sizes(leaving, to_host)]))
     others = sizes((saved for saved, _ in pairs if not (to_host and saved.device.type == "cuda")), to_host)
     rest = (torch.empty(size, dtype=torch.uint8, device=place) for place, size in others)
     is_leaving = set(leaving).__contains__

@@ -38,6 +38,14 @@ def allocate(kinds: Sequence[Kind], device: torch.device) -> list[torch.Tensor]:
     return [like.new_empty(shape, dtype=dtype) for shape, dtype in kinds]
 
 
+def _pinned_if_worth_it(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    like = torch.empty(0, dtype=torch.uint8, device=HOST)
+    if copying.SMALL < shape.numel() * dtype.itemsize <= _LARGEST_PINNED:
+        with contextlib.suppress(RuntimeError):  # The driver may refuse.
+            return like.new_empty(shape, dtype=dtype, pin_memory=True)
+    return like.new_empty(shape, dtype=dtype)
+
+
 class PinnedWhileDropped:
     """Allocates a stream's tensors on the host: pinned, as long as the caller drops each before it takes the next.
 
@@ -51,11 +59,7 @@ class PinnedWhileDropped:
     def __call__(self, kinds: Sequence[Kind], device: torch.device) -> list[torch.Tensor]:
         self._given = [each for each in self._given if not each.expired()][:2]
         is_dropping = len(self._given) <= 1 < self._count  # The loop's variable still has the last one.
-        made = allocate(kinds, device)
-        for index, each in enumerate(made):
-            if is_dropping and copying.SMALL < each.nbytes <= _LARGEST_PINNED:
-                with contextlib.suppress(RuntimeError):  # The driver may refuse.
-                    made[index] = each.new_empty(each.shape, pin_memory=True)
+        made = [_pinned_if_worth_it(*kind) for kind in kinds] if is_dropping else allocate(kinds, device)
         self._given += (storages.WeakRef(each.untyped_storage()) for each in made)
         self._count += len(made)
         return made

@@ -312,6 +312,20 @@ def test_addresses_that_are_taken_meanwhile_lose_no_values(ranks, monkeypatch):
     assert [*contents(model)[0][1:]] == expected and model.table0.data_ptr() != address
 
 
+def test_a_segment_whose_addresses_the_driver_will_not_reserve_stays_there(ranks, monkeypatch):
+    model = with_tables(3 * MIB, 5 * MIB)
+    expected = contents(model)
+    monkeypatch.setattr(driver.Addresses, "take", lambda *_: False)
+    for folder in folders() * 2:
+        with asleep(model, folder=folder) as report:
+            assert report.notes == ("20.0 MiB stays: the driver would not reserve its addresses.",)
+            assert spoil_free_memory() and (folder or contents(model) == expected)
+        assert contents(model) == expected
+    level = measure.settled() and gpu.in_driver()
+    del model
+    assert level - (measure.settled(), gpu.in_driver())[1] >= 20 * MIB
+
+
 def test_a_driver_that_cannot_do_it_is_named_before_anything_moves(ranks, monkeypatch):
     run = Setup(2).trained(**WIDE)
     monkeypatch.setattr(cuda_allocator, "HAS_CUSTOM_POOLS", False)

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._compat import accelerator, closures, fp8, nvme, optimizers, partitions, pytorch, quantized, references
 from .._compat.pytorch.storages import WeakRef
-from ..memory import parked
+from ..memory import parked, parking
 from ..memory.extents import Memory
 from ..reports import Place, Role
 from .view import Engine
@@ -131,7 +131,7 @@ class Inventory:
 def make_readable(model: nn.Module, engines: Sequence[Engine], roles: Container[Role]) -> None:
     """Read these roles into host memory, if they are asleep in a file that the GPU cannot read."""
     if not parked.are_all_readable():
-        parked.make_readable(each for entry, each in Inventory([model], engines).storages() if entry.role in roles)
+        parking.make_readable(each for entry, each in Inventory([model], engines).storages() if entry.role in roles)
 
 
 def has_storage(tensor: torch.Tensor) -> bool:

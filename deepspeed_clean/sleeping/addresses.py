@@ -11,10 +11,11 @@ import torch
 from .._compat import accelerator, storages
 from .._compat.pytorch.cuda_allocator import RawSegment
 from ..errors import OptionError
-from ..memory import caches, driver, extents, layout, native, parked
+from ..memory import caches, driver, extents, layout, native, parked, parking
 from ..memory.extents import Backing, Extent, Memory, Waits
 from ..memory.layout import Span
-from ..memory.parked import Buffer, Change, Origin, Places, Storage
+from ..memory.parked import Buffer, Origin, Places, Storage
+from ..memory.parking import Change
 from ..reports import Role, format_bytes
 from . import files
 
@@ -119,7 +120,7 @@ class Plan:
             extent.hold()
         reserved = lent | self._asleep
         for extent in (extent for extent in away if extent in reserved):
-            parked.park_extent(extent, reserved[extent], away[extent].backing)
+            parking.park_extent(extent, reserved[extent], away[extent].backing)
             extent.back_with(*away[extent])
         if fresh := [segment for segment in self.segments if not segment.is_reserved]:
             accelerator.synchronize()
@@ -134,7 +135,7 @@ class Plan:
         by_span, parts = {extent.span: extent for extent in segment.extents}, segment.parts
         addresses.keep_region_of(Span(parts[0].address, parts[-1].end - parts[0].address))
         for extent, places in segment.extents.items():
-            parked.park_extent(extent, places, away[extent].backing)
+            parking.park_extent(extent, places, away[extent].backing)
         accelerator.empty_cache()
         for part, is_reserved in [(part, addresses.take(part)) for part in parts]:
             if (held := by_span.get(part)) is not None:
@@ -150,7 +151,7 @@ class Plan:
             return
         if not is_reserved:
             self.has_lost_addresses, extent.span = True, driver.reserve(extent.span.nbytes)
-            parked.park_extent(extent, places, extent.backing)
+            parking.park_extent(extent, places, extent.backing)
         extents.resident.discard(extent.span.address)
         extent.hold()
 

@@ -10,7 +10,7 @@ from ..engine.events import CONSTRUCTION, TRAINING, Guard, MethodCall
 from ..engine.inventory import Inventory
 from ..engine.view import Engine
 from ..errors import DeepSpeedCleanError
-from ..memory import parked
+from ..memory import parked, parking
 from ..reports import Role
 
 
@@ -55,5 +55,5 @@ def _is_readable(engine: Engine) -> bool:
 @contextmanager
 def _around_construction(call: MethodCall) -> Iterator[None]:
     """Wake the model of a new engine, which would otherwise compute with its frozen weights across the link."""
-    parked.unpark(storage for _, storage in Inventory([call.model]).storages())
+    parking.unpark(storage for _, storage in Inventory([call.model]).storages())
     yield

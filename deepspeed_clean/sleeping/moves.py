@@ -16,8 +16,9 @@ from ..engine.inventory import Entry, Inventory
 from ..engine.model import Model
 from ..engine.view import Engine, State, modules_in
 from ..errors import OptionError
-from ..memory import available, caches, copying, extents, host_buffer, parked
-from ..memory.parked import Buffer, Change, ExtentSlot, HostSlot, Origin, PagedSlot, Slot, Storage
+from ..memory import available, caches, copying, extents, host_buffer, parked, parking
+from ..memory.parked import Buffer, ExtentSlot, HostSlot, Origin, PagedSlot, Slot, Storage
+from ..memory.parking import Change
 from ..reports import Role, format_bytes
 from ..shards import zero3
 from . import addresses, files, guard
@@ -106,7 +107,7 @@ def sleep(sleepers: Sequence[Sleeper], folder: Path | None, timeout: float) -> O
             slices = engine.view_flat_buffers(engine.mastered_params)
             # An autograd graph may have saved one of the slices, which would not follow its buffer to a new address.
             for storage in () if extents.are_wanted() else slices:
-                parked.give_own_copy(storage)
+                parking.give_own_copy(storage)
         caches.empty_device_cache()  # A cuBLAS workspace would keep its segment.
         plans, in_extents = _plan(sleepers, outcome, to_disk=folder is not None)
         with Change() as change:
@@ -186,7 +187,7 @@ def _to_host(each: Sleeper, plan: dict[Role, Moving], change: Change) -> Iterato
         needed = host_buffer.size_for(storage.nbytes() for storage, _ in moving)
         if not isinstance(buffer := idle.pop(role, None), torch.Tensor) or len(buffer) < needed:
             del buffer  # Before a larger one is pinned.
-            buffer = parked.pinned_buffer(needed)
+            buffer = parking.pinned_buffer(needed)
         yield from change.park_in(buffer, moving)
 
 
@@ -224,7 +225,7 @@ def wake(sleepers: Sequence[Sleeper], *, free_buffers: bool) -> None:
     """Bring the sleepers' storages back, all or none. The device must be idle."""
     waking = [dict(_parked_in(each)) for each in sleepers]
     moving = dict.fromkeys(storage for found in waking for storage in found)
-    parked.check_room_to_unpark(moving)
+    parking.check_room_to_unpark(moving)
     try:
         with Change() as change:
             copying.copy(change.unpark(moving))

@@ -9,7 +9,7 @@ from .._compat import HOST, accelerator, parameters, partitions, pytorch, quanti
 from ..distributed import streams
 from ..engine import inventory
 from ..engine.inventory import Entry, Inventory
-from ..memory import capacity, copying, parked
+from ..memory import capacity, copying, parked, parking
 from ..shards import gather, masters, pending, zero3
 from . import discard, packing, recover
 from .options import Options
@@ -114,4 +114,4 @@ def _weight_storages(target: Target) -> Iterator[tuple[Entry, torch.UntypedStora
 def wake_weights(target: Target, plan: Plan) -> None:
     """Wake the weights that have not been copied elsewhere."""
     if parked.slots() and not plan.is_stuck:
-        parked.unpark(storage for _, storage in _weight_storages(target))
+        parking.unpark(storage for _, storage in _weight_storages(target))

@@ -101,11 +101,12 @@ def main():
     parser.add_argument("--tokens", type=int, default=8192 if ranks.HAS_GPU else 256)
     parser.add_argument("--pairs", type=int, default=20)
     parser.add_argument("--shared-pairs", type=int, default=3, help="for two ranks on a GPU, whose steps are slow")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2], help="for the block")
     parser.add_argument("parts", nargs="*", default=["block", "carry"])
     arguments = parser.parse_args()
     if "block" in arguments.parts:
         headings = "Stage", "Ranks", "Step, ms", "Added by the block (quartiles)", "Ready after a failure, seconds"
-        rows = [ranks.run(block, stage, arguments, ranks=count)[0] for count in (1, 2) for stage in (2, 3)]
+        rows = [ranks.run(block, stage, arguments, ranks=count)[0] for count in arguments.ranks for stage in (2, 3)]
         tables.save("recovery", [headings, *rows])
     if "carry" in arguments.parts:
         headings = "Snapshot and restore, seconds", "Save", "Convert", "Load", "Share of their time"

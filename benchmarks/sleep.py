@@ -86,15 +86,11 @@ def left_in_driver():
     return rows
 
 
-def rows_of(size, cases):
-    return [cycles(size, *case) for case in cases]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SIZES, default="1B")
     parser.add_argument("--stages", type=int, nargs="+", default=[3, 2])
-    parser.add_argument("--peer", action="store_true", help="measure torch_memory_saver instead")
+    parser.add_argument("--peer", action="store_true", help="measure torch_memory_saver too")
     parser.add_argument("--driver", action="store_true", help="measure what stays in the driver instead")
     parser.add_argument("--cycles", type=int, default=100, help="for the first row; the others get 4")
     arguments = parser.parse_args()
@@ -115,10 +111,10 @@ def main():
             "MiB of growth: GPU / resident / addresses",
         )
     ]
-    ways = ["torch_memory_saver"] if arguments.peer else ["sleep", "offload_states"]
+    ways = ["sleep", "offload_states", *["torch_memory_saver"] * arguments.peer]
     cases = [[stage, way, 4] for stage in arguments.stages for way in ways]
     cases[0][2] = arguments.cycles
-    tables.save("sleep", rows + ranks.run(rows_of, arguments.size, cases)[0], "peer" * arguments.peer)
+    tables.save("sleep", rows + [ranks.run(cycles, arguments.size, *case)[0] for case in cases])
 
 
 if __name__ == "__main__":

@@ -131,9 +131,7 @@ def main():
         rows += [
             (VARIANTS[variant], *compared(runs, results[arguments.variants[0]])) for variant, runs in results.items()
         ]
-        tables.save(
-            "staircase", rows, f"{arguments.layers}-layers" * (arguments.layers != parser.get_default("layers"))
-        )
+        tables.save("staircase", rows, "pauses" * (len(arguments.variants) < len(VARIANTS)))
         torch.distributed.destroy_process_group()
 
 

@@ -30,7 +30,7 @@ Folder = str | os.PathLike[str] | None
 def sleep(
     thing: object, keep: Roles = (), folder: Folder = None, *, timeout: float | timedelta = DEFAULT_TIMEOUT
 ) -> SleepReport:
-    """Move an engine's device memory to the host, until `wake`. It needs no other rank.
+    """Move an engine's device memory to the host, until `wake`, and keep its addresses. It needs no other rank.
 
     Args:
         thing: An engine, a model, a Trainer, an Accelerator or a Fabric with all of its models, or a list of those.

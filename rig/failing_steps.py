@@ -36,6 +36,7 @@ class Stateful(training.Net):
 
 
 def start(setup, wrap=lambda model: model, **sizes):
+    training.work_around_gloo()
     torch.manual_seed(0)
     return setup.start(wrap(Stateful(**sizes)))
 

@@ -100,7 +100,7 @@ def test_into_an_engine_of_the_same_kind_training_goes_on_bit_for_bit(ranks, set
 
 
 @two_ranks
-def test_offload_and_another_implementation_of_adam(ranks):
+def test_offload_and_the_native_implementation_of_adam(ranks):
     run = start(Setup(3))
     run.train(3)
     expected, point = whole_state(run), snapshot(run.engine, portable=True)

@@ -141,7 +141,7 @@ class Addresses(contextlib.ExitStack):
 def allocate_at(wanted: Span) -> bool:
     """Get ordinary device memory at addresses that were just freed, and return whether that worked.
 
-    One segment in a thousand lies in a region of which the driver reserves nothing. It does allocate there.
+    Now and then the driver does not reserve such addresses, although their region is still mapped.
     """
     with contextlib.ExitStack() as others, contextlib.suppress(MemoryError):
         for _ in range(_MOST_TRIES if wanted.nbytes <= REGION else 0):

@@ -96,7 +96,7 @@ class PagedSlot(HostSlot):
     allocation: Storage | None = None  # The allocator gets it back only when the file has gone from behind it.
 
     def __init__(self, storage: Storage, origin: Origin) -> None:
-        super().__init__(storage, origin, remapping.bytes_at(storage.data_ptr(), storage.nbytes()), None)
+        super().__init__(storage, origin, storages.bytes_at(storage.data_ptr(), storage.nbytes(), HOST), None)
         self.pages = remapping.whole_pages(self.values)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -118,7 +118,7 @@ def seen_from_gpu(pinned: torch.Tensor) -> torch.Tensor:
     return torch.as_tensor(_OnGpu(pinned, _interface(pinned.data_ptr(), len(pinned))), device=accelerator.device())
 
 
-by_key: dict[int, weakref.ref[Slot]] = {}  # Only a `Change` writes to it.
+by_key: dict[int, weakref.ref[Slot]] = {}  # Only a `Change` adds to it.
 
 
 def _placeholder() -> torch.Tensor:

@@ -68,7 +68,7 @@ class Change:
             if isinstance(slot, PagedSlot) and slot.allocation is not None:
                 if nbytes := len(slot.pages):
                     self.remap(slot.pages, memory := remapping.Pages(nbytes))
-                    yield remapping.bytes_at(memory.address, nbytes), slot.pages
+                    yield storages.bytes_at(memory.address, nbytes, HOST), slot.pages
                 self.swap(storage, slot.allocation)
                 self.also(partial(setattr, slot, "allocation", None))
                 if slot.origin.is_pinned:

@@ -7,7 +7,6 @@ from functools import partial
 
 import torch
 
-from .._compat import HOST
 from .._compat.pytorch.storages import BuiltinCall
 
 NO_RESERVE = 0x4000  # The mapping may be larger than the machine's memory. Python names this from 3.13 on.
@@ -21,13 +20,6 @@ _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_i
 _libc.mremap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p
 _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 _libc.mmap.restype = _libc.mremap.restype = ctypes.c_void_p
-
-
-def bytes_at(address: int, nbytes: int) -> torch.Tensor:
-    """Return a view that does not keep the memory alive."""
-    if not nbytes:
-        return torch.empty(0, dtype=torch.uint8, device=HOST)
-    return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
 
 
 def whole_pages(values: torch.Tensor) -> torch.Tensor:

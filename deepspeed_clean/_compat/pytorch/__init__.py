@@ -38,12 +38,11 @@ def parameters_of(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
 def modules_of(model: nn.Module) -> list[nn.Module]:
     """Return what `model.modules()` gives, several times faster."""
     found: dict[nn.Module, None] = {}
-    stack: list[nn.Module | None] = [model]
+    stack = [model]
     while stack:
-        if (module := stack.pop()) is not None and module not in found:
+        if (module := stack.pop()) not in found:
             found[module] = None
-            if module._modules:
-                stack += reversed(list(module._modules.values()))
+            stack += reversed(children_of(module))
     return list(found)
 
 

@@ -6,11 +6,13 @@ import os
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 
 import deepspeed_clean
 
 from . import measure, ranks, training
+from .faults import at_event, raising
 from .ranks import HAS_GPU
 from .rolling_back import course
 
@@ -53,6 +55,27 @@ def spoil_free_memory():
     """So that whatever still reads a freed block gets other values."""
     sizes = [2**power for power in range(4, 22)] * 3
     return len([torch.full((size,), 255, dtype=torch.uint8, device=training.device()) for size in sizes])
+
+
+def assert_survives_ctrl_c(run, folder, is_away, draw, rounds):
+    """Wherever a sleep or a wake is interrupted, all has moved or nothing has, and another call finishes it."""
+    calls = (lambda: deepspeed_clean.sleep(run.engine, folder=folder)), lambda: deepspeed_clean.wake(run.engine)
+    counts = []
+    for call in calls * 2:
+        with at_event(0, None) as seen:
+            call()
+        counts.append(len(seen))
+    for _ in range(rounds):
+        for call, count in zip(calls, counts[2:], strict=True):
+            number = count - int(count * draw.random() ** 2)  # Most of the risk is near the end.
+            with contextlib.suppress(KeyboardInterrupt), at_event(number, raising(KeyboardInterrupt)):
+                call()
+            if is_away(run):
+                with pytest.raises(deepspeed_clean.DeepSpeedCleanError, match="asleep"):
+                    run.engine(training.batch())
+            spoil_free_memory()
+            call()
+            assert is_away(run) == (call is calls[0])
 
 
 def assert_sleeps(start, steps=6):

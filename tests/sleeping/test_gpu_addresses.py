@@ -14,7 +14,6 @@ from torch import nn
 
 import deepspeed_clean
 from deepspeed_clean import (
-    DeepSpeedCleanError,
     DeepSpeedCleanWarning,
     DoesNotFitError,
     OptionError,
@@ -26,11 +25,10 @@ from deepspeed_clean._compat import cuda_allocator
 from deepspeed_clean.memory import available, driver, extents
 
 from rig import gpu, measure, training
-from rig.faults import at_event, raising
 from rig.measure import MIB
 from rig.moving import assert_equal, streamed
 from rig.setups import one_and_two_ranks, over
-from rig.sleeping import files_in, folders, spoil_free_memory
+from rig.sleeping import assert_survives_ctrl_c, files_in, folders, spoil_free_memory
 from rig.training import Setup, assert_weights, batch, device
 from tests.recovery.test_random_faults import with_lora
 from tests.teardown import test_fp8, test_quantized
@@ -391,20 +389,5 @@ def test_ctrl_c_at_any_point(ranks, folder):
     measure.settled()
     run = Setup(2).trained(**WIDE)
     addresses = [tensor.data_ptr() for tensor in matrices(run)]
-    calls, counts = (lambda: sleep(run.engine, folder=folders()[folder]), lambda: wake(run.engine)), []
-    for call in calls * 2:
-        with at_event(0, None) as seen:
-            call()
-        counts.append(len(seen))
-    for _ in range(8 if folder else 60):
-        for call, count in zip(calls, counts[2:], strict=True):
-            number = count - int(count * draw.random() ** 2)
-            with contextlib.suppress(KeyboardInterrupt), at_event(number, raising(KeyboardInterrupt)):
-                call()
-            if is_away(run):
-                with pytest.raises(DeepSpeedCleanError, match="asleep"):
-                    run.engine(batch())
-            spoil_free_memory()
-            call()
-            assert is_away(run) == (call is calls[0])
+    assert_survives_ctrl_c(run, folders()[folder], is_away, draw, rounds=8 if folder else 60)
     assert [tensor.data_ptr() for tensor in matrices(run)] == addresses and run.train(2) == expected

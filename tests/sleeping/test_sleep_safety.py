@@ -21,13 +21,13 @@ from deepspeed_clean.distributed import hosts
 from deepspeed_clean.memory import available, parked
 
 from rig import gpu, measure
-from rig.faults import at_event, raising, within
+from rig.faults import within
 from rig.leaks import LARGE
 from rig.measure import MIB
 from rig.ranks import HAS_GPU, from_all
 from rig.rolling_back import course, start
 from rig.setups import over, two_ranks
-from rig.sleeping import files_in, folders, join_with_new_addresses, spoil_free_memory
+from rig.sleeping import assert_survives_ctrl_c, files_in, folders, join_with_new_addresses, spoil_free_memory
 from rig.training import Setup, batch, device
 
 
@@ -165,23 +165,7 @@ def test_ctrl_c_at_any_point(ranks, setup):
     draw = random.Random(0)
     with trains_on_as_if_nothing_happened(setup, depth=1) as run:
         for folder in folders():
-            calls = (lambda folder=folder: sleep(run.engine, folder=folder)), lambda: wake(run.engine)
-            counts = []
-            for call in calls * 2:
-                with at_event(0, None) as seen:
-                    call()
-                counts.append(len(seen))
-            for _ in range(30):
-                for call, count in zip(calls, counts[2:], strict=True):
-                    number = count - int(count * draw.random() ** 2)  # Most of the risk is near the end.
-                    with contextlib.suppress(KeyboardInterrupt), at_event(number, raising(KeyboardInterrupt)):
-                        call()
-                    if is_away(run):
-                        with pytest.raises(DeepSpeedCleanError, match="asleep"):
-                            run.engine(batch())
-                    spoil_free_memory()
-                    call()
-                    assert is_away(run) == (call is calls[0])
+            assert_survives_ctrl_c(run, folder, is_away, draw, rounds=30)
 
 
 def test_memory_that_is_shared_with_another_process_is_refused(ranks):

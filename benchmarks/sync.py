@@ -25,7 +25,7 @@ def with_peak(action):
 
     def sample():
         while not done.wait(0.002):
-            levels.append(measure.live())
+            levels.append(measure.level())
 
     (thread := threading.Thread(target=sample)).start()
     took = seconds(action)

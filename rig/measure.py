@@ -1,9 +1,11 @@
 """Memory and resources, as glibc, the CUDA allocators and the kernel count them."""
 
+import contextlib
 import ctypes
 import gc
 import os
 import re
+import time
 from pathlib import Path
 
 import psutil
@@ -23,8 +25,25 @@ _libc.mallinfo2.restype = _Mallinfo2
 
 
 def heap():
+    _wait_for_gloo()
+    return _heap_now()
+
+
+def _heap_now():
     fields = _libc.mallinfo2().fields
     return fields[4] + fields[7]  # hblkhd and uordblks
+
+
+def _wait_for_gloo():
+    """Gloo's worker wakes the caller of a collective first, and drops the tensors when it next has a core."""
+    while any("(pt_gloo_runloop) R" in status for status in _statuses_of_threads()):
+        time.sleep(0.001)
+
+
+def _statuses_of_threads():
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):  # It has ended.
+            yield Path(f"/proc/self/task/{thread}/stat").read_text()
 
 
 def pinned():
@@ -42,7 +61,13 @@ def registered():
 
 def live():
     """Bytes in use on the heap, on the device and pinned. It does not collect: teardown must not depend on that."""
-    return heap() + pinned() + torch.cuda.memory_allocated()
+    _wait_for_gloo()
+    return level()
+
+
+def level():
+    """The same at this instant, with what running collectives hold. It is for sampling a peak."""
+    return _heap_now() + pinned() + torch.cuda.memory_allocated()
 
 
 def uncached():
@@ -66,6 +91,7 @@ def rss():
 
 
 def trimmed_rss():
+    _wait_for_gloo()
     _libc.malloc_trim(0)
     return rss()
 

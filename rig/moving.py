@@ -79,7 +79,7 @@ def peak_of_streaming(layers):
 
     def sample():
         while not done.wait(0.0005):
-            levels.append(measure.live())
+            levels.append(measure.level())
 
     thread = threading.Thread(target=sample)
     thread.start()

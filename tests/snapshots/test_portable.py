@@ -280,7 +280,7 @@ def test_it_keeps_no_engine_and_a_rank_holds_its_share_and_a_few_buckets(ranks):
     before, levels = measure.live(), []
     with at_all_gather(0, None) as gathers, pytest.MonkeyPatch.context() as patch:
         original = resharding._pairs
-        patch.setattr(resharding, "_pairs", lambda *args: levels.append(measure.live()) or original(*args))
+        patch.setattr(resharding, "_pairs", lambda *args: levels.append(measure.level()) or original(*args))
         point.restore(into=new.engine)
     assert len(gathers) > 10 and max(levels) - before < 5 * MIB
 

@@ -71,7 +71,7 @@ class Peak(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        self.nbytes = max(self.nbytes, measure.live())
+        self.nbytes = max(self.nbytes, measure.level())
         return result
 
 

@@ -133,7 +133,7 @@ def test_the_writer_holds_one_file_at_a_time_and_the_others_none(ranks, tmp_path
     save_weights(run.engine, tmp_path / "first")  # NCCL connects, and CUDA loads kernels.
     start, write = measure.settled(), folders.Draft.write
     # On a GPU, the copy loop's staging slots come on top.
-    folders.Draft.write = lambda *args: (levels.append(measure.live() - measure.registered()), write(*args))
+    folders.Draft.write = lambda *args: (levels.append(measure.level() - measure.registered()), write(*args))
     save_weights(run.engine, tmp_path)
     assert len(levels) > 7 if dist.get_rank() == 0 else not levels
     assert max(levels, default=start) - start < 14 * measure.MIB

@@ -98,13 +98,17 @@ def asleep(
 ) -> Iterator[SleepReport]:
     """Sleep for the length of the block. What was asleep before the block stays so."""
     models = _models_of(thing)
-    awake = [frozenset(ROLES).difference(*(engine.roles_asleep for engine in each.engines)) for each in models]
-    report = _sleep(models, keep, folder, timeout)
-    models = [Model(each.given, each.engines) for each in models]  # These hold no other engine during the block.
+    # New models hold no other engine during the block.
+    awake = [Sleeper(Model(each.given, each.engines), frozenset(ROLES) - moves.roles_asleep(each)) for each in models]
+    report = None
     try:
+        report = _sleep(models, keep, folder, timeout)
+        del models
         yield report
     finally:
-        _wake([Sleeper(model, roles) for model, roles in zip(models, awake, strict=True)], False, timeout)
+        # Ctrl-C, or a warning that is set to raise, can end the call after the memory has moved.
+        if report is not None or any(each.roles & moves.roles_asleep(each.model) for each in awake):
+            _wake(awake, False, timeout)
 
 
 def check_folder(folder: object) -> None:

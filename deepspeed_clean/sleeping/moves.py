@@ -248,6 +248,12 @@ def wake(sleepers: Sequence[Sleeper], *, free_buffers: bool) -> None:
                 idle.clear()
 
 
+def roles_asleep(model: Model) -> set[Role]:
+    if model.engines:
+        return {role for engine in model.engines for role in engine.roles_asleep}
+    return {entry.role for entry, storage in Inventory([model.given]).storages() if parked.slot_of(storage)}
+
+
 def _parked_in(each: Sleeper) -> Iterator[tuple[Storage, tuple[Role | int, Buffer | None]]]:
     for entry, storage in each.storages():
         if (slot := parked.slot_of(storage)) is not None and entry.role in each.roles:

@@ -21,7 +21,7 @@ from deepspeed_clean.distributed import hosts
 from deepspeed_clean.memory import available, parked
 
 from rig import gpu, measure
-from rig.faults import within
+from rig.faults import at_event, raising, within
 from rig.leaks import LARGE
 from rig.measure import MIB
 from rig.ranks import HAS_GPU, from_all
@@ -166,6 +166,34 @@ def test_ctrl_c_at_any_point(ranks, setup):
     with trains_on_as_if_nothing_happened(setup, depth=1) as run:
         for folder in folders():
             assert_survives_ctrl_c(run, folder, is_away, draw, rounds=30)
+
+
+def test_a_block_that_is_interrupted_on_its_way_in_leaves_the_engine_awake(ranks):
+    with trains_on_as_if_nothing_happened(Setup(2), depth=1) as run:
+        for folder in folders():
+            for _ in range(2):  # The first time has other calls.
+                with at_event(0, None) as seen, asleep(run.engine, folder=folder):
+                    count = len(seen)
+            entered, moments = 0, [count + 1 - 2**power for power in range(count.bit_length())]
+            for moment in moments:
+                interrupt = at_event(moment, raising(KeyboardInterrupt))
+                with contextlib.suppress(KeyboardInterrupt), interrupt, asleep(run.engine, folder=folder):
+                    sys.setprofile(None)
+                    entered += 1
+                assert not is_away(run), moment
+            assert entered < len(moments) / 2
+
+
+def test_a_block_does_not_wake_a_plain_model_that_was_asleep_before(ranks):
+    model, folder = torch.nn.Linear(256, 256, device=device()), folders()[-1]
+    storage = model.weight.untyped_storage()
+    with asleep(model, folder=folder):
+        with asleep(model, folder=folder):
+            pass
+        with pytest.raises(OptionError, match="keep takes roles"), asleep(model, keep="nothing"):
+            pass
+        assert not storage.resizable()
+    assert storage.resizable()
 
 
 def test_memory_that_is_shared_with_another_process_is_refused(ranks):

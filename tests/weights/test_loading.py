@@ -84,6 +84,17 @@ def test_with_a_reset_the_losses_are_those_of_a_new_engine(ranks, setup):
         assert deepspeed.utils.safe_get_full_optimizer_state(run.model.embed.weight, "exp_avg").any()
 
 
+@over(*(Setup(stage, "fp32", extra={"torch_autocast": {"enabled": True, "dtype": "float16"}}) for stage in (0, 2)))
+def test_a_reset_reaches_the_gradient_scaler_of_autocast(ranks, setup):
+    run = setup.start()
+    scaler = run.engine.optimizer.torch_autocast_gradscaler if setup.stage else run.engine.torch_autocast_z0_gradscaler
+    new = scaler.state_dict()
+    run.train(3)
+    assert scaler.state_dict() != new
+    load_weights(run.engine, other_weights(torch.float32), reset_optimizer=True)
+    assert scaler.state_dict() == new and run.train(1)
+
+
 @over(Setup(2, optimizer="client"), Setup(3, optimizer="client"))
 def test_optimizers_whose_state_does_not_start_at_zero(ranks, setup):
     for kind in (torch.optim.NAdam, lambda params, lr: torch.optim.Adagrad(params, lr, initial_accumulator_value=0.1)):

@@ -14,7 +14,7 @@ from torch import nn
 
 from ...reports import ROLES, Role
 from ..model import fp8
-from . import anatomy
+from . import anatomy, progress
 
 MASTER_NAMES = _ZERO3, _ZERO12, _BF16, _FUSED, _UNFUSED = (
     "fp32_partitioned_groups_flat",
@@ -224,8 +224,7 @@ def reset_state(engine: DeepSpeedEngine) -> None:
         wrapper["_hp_optimizer_states_linked"] = False
         for mapping in filter(None, (vars(param).get("_hp_mapping") for param in anatomy.trained_parameters(engine))):
             mapping.optim_fragment = None
-    if wrapper:
-        _reset_loss_scale(engine, wrapper)
+    progress.reset_loss_scale(engine)
     if isinstance(vars(engine).get("optimizer"), FP16_UnfusedOptimizer):
         engine.optimizer.initialize_optimizer_states()  # Its constructor takes this step without gradients.
 
@@ -240,15 +239,3 @@ def _forget(optimizer: torch.optim.Optimizer) -> None:
             state["sum"].fill_(starts.get(param, optimizer.defaults["initial_accumulator_value"]))
     else:
         optimizer.state.clear()
-
-
-def _reset_loss_scale(engine: DeepSpeedEngine, wrapper: anatomy.WrapperAttributes) -> None:
-    if (scaler := wrapper.get("torch_autocast_gradscaler")) is not None:
-        scaler._scale = scaler._growth_tracker = None
-    if not (engine.fp16_enabled() and engine.dynamic_loss_scale()):
-        return
-    for holder in (engine.optimizer, wrapper.get("loss_scaler"), wrapper.get("loss_scale_config")):
-        if "cur_iter" in (state := getattr(holder, "__dict__", {})):
-            state.update(cur_scale=engine.initial_dynamic_scale(), cur_iter=0, last_overflow_iter=-1)
-            if "cur_hysteresis" in state:
-                state["cur_hysteresis"] = state["delayed_shift"]

@@ -27,9 +27,19 @@ class Progress:
             scaler.load_state_dict(self._scaler)
 
 
+def reset_loss_scale(engine: DeepSpeedEngine) -> None:
+    if scaler := _gradient_scaler(engine):
+        scaler._scale = scaler._growth_tracker = None
+    if state := _loss_scale(engine):
+        state.update(cur_scale=engine.initial_dynamic_scale(), cur_iter=0, last_overflow_iter=-1)
+        if "cur_hysteresis" in state:
+            state["cur_hysteresis"] = state["delayed_shift"]
+
+
 def _loss_scale(engine: DeepSpeedEngine) -> dict[str, Any]:
     """Return the attributes of whichever object keeps a dynamic loss scale."""
-    wrapper = anatomy.wrapper_of(engine) if engine.fp16_enabled() and engine.dynamic_loss_scale() else {}
+    if not ((wrapper := anatomy.wrapper_of(engine)) and engine.fp16_enabled() and engine.dynamic_loss_scale()):
+        return {}
     holders = (getattr(wrapper.get(name), "__dict__", {}) for name in ("loss_scaler", "loss_scale_config"))
     return next((state for state in (*holders, wrapper) if "cur_iter" in state), {})
 

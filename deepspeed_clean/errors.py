@@ -1,5 +1,6 @@
 """What the package raises and warns."""
 
+import logging
 import sys
 import warnings
 from collections.abc import Sequence
@@ -74,3 +75,11 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, DeepSpeedCleanWarning, stacklevel=level)
+
+
+def warn_or_log(message: str) -> None:
+    """Warn where an exception would hide another one, or strand the other ranks. Warnings can be set to raise."""
+    try:
+        warn(message)
+    except DeepSpeedCleanWarning:
+        logging.getLogger("deepspeed_clean").warning("%s", message)

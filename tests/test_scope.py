@@ -1,6 +1,7 @@
 """`scope()` releases the engines made inside it."""
 
 import gc
+import warnings
 import weakref
 
 import deepspeed
@@ -77,6 +78,15 @@ def test_an_exception_on_one_of_two_ranks_hangs_neither(ranks):
     assert "destroyed" in repr(run.engine)
     deepspeed_clean.release(run.model)
     assert_weights(run.model, trained)
+
+
+@two_ranks
+def test_a_warning_that_is_set_to_raise_hides_no_error_and_spares_no_engine(ranks):
+    warnings.simplefilter("error", deepspeed_clean.DeepSpeedCleanWarning)
+    with pytest.raises(ValueError, match="planted"), deepspeed_clean.scope():
+        runs = Setup(3).trained(), Setup(3).trained()
+        raise ValueError("planted")
+    assert all("destroyed" in repr(run.engine) for run in runs)
 
 
 def test_a_bad_option_is_refused_before_the_block_runs():

@@ -16,7 +16,7 @@ from ..distributed import calls, collectives, hosts, log
 from ..engine.model import Model
 from ..engine.operation import Operation, operation
 from ..engine.view import Engine, TeardownRecord
-from ..errors import TeardownError, warn
+from ..errors import TeardownError, warn_or_log
 from ..memory import host_buffer, readings
 from ..reports import TeardownReport
 from . import graphs, placement, preflight, recover, secure, steps, turns
@@ -196,11 +196,9 @@ def release_after_error(engine: Engine, weights: Weights) -> None:
     try:
         tear_down(engine.raw, validate(weights, timeout=_SECONDS_AFTER_ERROR))
     except Exception as error:  # noqa: BLE001 - it must not take the place of the first error
-        _warn(f"An engine could not be released after an error: {error}")
+        warn_or_log(f"An engine could not be released after an error: {error}")
     else:
         if sharded and weights == "sharded":
-            _warn("After the error the weights stay sharded. deepspeed_clean.release(model) on every rank joins them.")
-
-
-def _warn(message: str) -> None:
-    warn(message)
+            warn_or_log(
+                "After the error the weights stay sharded. deepspeed_clean.release(model) on every rank joins them."
+            )

@@ -14,7 +14,7 @@ from ..distributed.protocol import Message
 from ..engine.events import DESTRUCTION, TRAINING, MethodCall
 from ..engine.operation import operation
 from ..engine.view import Engine
-from ..errors import DeepSpeedCleanWarning, warn
+from ..errors import warn_or_log
 from ..reports import Phase, WatchReport
 from ..reports.watch import merged
 from .diagnosis import Diagnosis
@@ -100,11 +100,7 @@ class Watch:
         if any(cause.verdict != "page-cache" for cause in self._diagnosis.causes.values()):
             self._has_warned = True
             if findings := [each for each in self._diagnosis.findings() if each.verdict != "page-cache"]:
-                message = f"Memory is growing, as of step {self._diagnosis.steps}.\n{findings[0]}"
-                try:
-                    warn(message)
-                except DeepSpeedCleanWarning:  # Warnings are set to raise, which would strand the other ranks.
-                    _log.warning("%s", message)
+                warn_or_log(f"Memory is growing, as of step {self._diagnosis.steps}.\n{findings[0]}")
 
     def _stop(self, conclude: bool) -> None:
         if self._is_stopped:

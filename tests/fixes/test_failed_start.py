@@ -111,7 +111,6 @@ def failing_at(moment, seen):
 @over(Setup(2), Setup(3))
 def test_running_out_of_memory_anywhere_in_zeros_setup_loses_no_weight(ranks, setup):
     deepspeed_clean.patch()
-    warnings.simplefilter("error", deepspeed_clean.DeepSpeedCleanWarning)
     # With little memory to spare ZeRO-2 flattens on the host, and the parameters are empty for a while.
     deepspeed.get_accelerator().available_memory = lambda *_: 0
     deepspeed_clean.release(setup.start(depth=1).engine)
@@ -123,9 +122,12 @@ def test_running_out_of_memory_anywhere_in_zeros_setup_loses_no_weight(ranks, se
     for moment in last_visits[::3]:
         model = setup.model(depth=1).to(setup.dtype)
         original = weights(model)
-        with pytest.raises(MemoryError, match="planted"), failing_at(moment, []):
-            setup.start(model)
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always", deepspeed_clean.DeepSpeedCleanWarning)
+            with pytest.raises(MemoryError, match="planted"), failing_at(moment, []):
+                setup.start(model)
         where = str(lines[moment])
+        assert not any(each.category is deepspeed_clean.DeepSpeedCleanWarning for each in warned), where
         assert_weights(model, original)
         assert not any(vars(param) for param in model.parameters()), where
 

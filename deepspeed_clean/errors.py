@@ -69,6 +69,16 @@ class DeepSpeedCleanWarning(UserWarning):
     """The package did something other than what the caller probably expects."""
 
 
+def with_causes(*errors: object) -> list[BaseException]:
+    """Return the exceptions among these, and those that they were raised from or during, each once."""
+    found, queue = dict[int, BaseException](), list(errors)
+    for error in queue:
+        if isinstance(error, BaseException) and id(error) not in found:
+            found[id(error)] = error
+            queue += [error.__cause__, error.__context__]
+    return list(found.values())
+
+
 def warn(message: str) -> None:
     """Issue a `DeepSpeedCleanWarning` that points at the user's own line."""
     frame, level = sys._getframe(), 1

@@ -1,16 +1,18 @@
 """From a step that has failed on some rank, to engines that are in step again and an error that says what happened."""
 
+import traceback
+from collections.abc import Iterable
 from typing import NoReturn
 
 import torch.distributed as dist
 
-from .._compat import anatomy, optimizers, process_groups
+from .._compat import anatomy, optimizers, process_groups, pytorch
 from ..distributed import RankAgreement, collectives
 from ..distributed.protocol import AbsentError, RankFailedError
 from ..distributed.streams import Synchronization
 from ..engine.operation import NEW_GROUPS
 from ..engine.view import Engine
-from ..errors import DeepSpeedCleanError, PartialUpdateError, RankError
+from ..errors import DeepSpeedCleanError, PartialUpdateError, RankError, with_causes
 from . import failures, rewinding
 from .alarm import Outcome
 from .dummies import Dummies
@@ -25,11 +27,11 @@ def recover(step: Step, raised: BaseException) -> NoReturn:
     step.unhook()
     assert step.error is not None
     error = step.error if isinstance(raised, StoppedError) else raised
-    earlier = list(rewinding.causes_of(step.handled)) if step.handled else []
-    causes = [each for each in rewinding.causes_of(step.error) if each not in earlier] or [step.error]
+    earlier = with_causes(step.handled)
+    causes = [each for each in with_causes(step.error) if each not in earlier] or [step.error]
     agreement = step.meetings
     try:
-        rewinding.clear_frames(each for each in (*causes, *rewinding.causes_of(raised)) if each not in earlier)
+        _clear_frames(each for each in with_causes(step.error, raised) if each not in earlier)
         step.start.abandon(step.sharded)
         outcome = step.alarm.outcome() if step.alarm else Outcome(agreement, agreement.rank, [], False, set())
         agreement = outcome.agreement
@@ -51,6 +53,12 @@ def recover(step: Step, raised: BaseException) -> NoReturn:
     if not isinstance(error, Exception) or (is_own and verdict["phases"] == [Phase.UPDATED]):
         raise error
     raise failures.error_for(verdict) from (error if is_own else None)
+
+
+def _clear_frames(errors: Iterable[BaseException]) -> None:
+    for error in errors:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            pytorch.clear_frame(frame)
 
 
 def _get_in_step(step: Step, outcome: Outcome, causes: list[BaseException]) -> Verdict:

@@ -1,8 +1,6 @@
 """Taking one rank's engines back to the start of a step. Nothing here needs another rank."""
 
-import contextlib
-import traceback
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import NoReturn
 
 import torch
@@ -142,19 +140,3 @@ def abandon_in_step(engine: Engine) -> None:
     if offload is not None:
         _drop_gathered(offload)
     _drop_gradients(engine)
-
-
-def causes_of(error: BaseException) -> Iterator[BaseException]:
-    """Yield the error, and those that it was raised from or during."""
-    found = [error]
-    for each in found:
-        yield each
-        found += [link for link in (each.__cause__, each.__context__) if link is not None and link not in found]
-
-
-def clear_frames(errors: Iterable[BaseException]) -> None:
-    """Free the variables of the calls that these errors have ended. Their tracebacks still print."""
-    for frame, _ in (entry for error in errors for entry in traceback.walk_tb(error.__traceback__)):
-        with contextlib.suppress(RuntimeError):  # The frame is still running.
-            frame.clear()
-            pytorch.forget_call_arguments(frame)

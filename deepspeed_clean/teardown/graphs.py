@@ -3,12 +3,11 @@
 A finished graph still holds every parameter, and an unfinished one its activations too.
 """
 
-import contextlib
 import gc
 import sys
 import traceback
-from collections.abc import Collection, Iterable, Iterator
-from types import CellType, FrameType, TracebackType
+from collections.abc import Collection, Iterable
+from types import CellType, FrameType
 from typing import NoReturn
 
 import torch
@@ -16,7 +15,7 @@ from torch.autograd.graph import Node
 
 from .. import heap
 from .._compat import autograd, pytorch
-from ..errors import DestroyedError
+from ..errors import DestroyedError, with_causes
 from .target import Target
 
 
@@ -72,24 +71,14 @@ def _refuse(_: object) -> NoReturn:
 
 def clear_frames(own: Collection[int], packages: Collection[str]) -> None:
     """Start where one of the packages was handed an object with one of these ids. The caller's frames stay whole."""
-    for trace in _tracebacks_at_hand():
+    errors = with_causes(
+        sys.exc_info()[1], getattr(sys, "last_value", None)
+    )  # A notebook keeps the last that it showed.
+    for trace in (getattr(sys, "last_traceback", None), *(error.__traceback__ for error in errors)):
         inside = False
         for frame, _ in traceback.walk_tb(trace):
             if inside := inside or _is_inside(frame, own, packages):
-                with contextlib.suppress(RuntimeError):  # The frame is still running.
-                    frame.clear()
-                    pytorch.forget_call_arguments(frame)
-
-
-def _tracebacks_at_hand() -> Iterator[TracebackType | None]:
-    """Yield the tracebacks of the exception being handled, of the last that a notebook showed, and of their causes."""
-    yield getattr(sys, "last_traceback", None)
-    queue, seen = [sys.exc_info()[1], getattr(sys, "last_value", None)], set()
-    for error in queue:
-        if isinstance(error, BaseException) and id(error) not in seen:
-            seen.add(id(error))
-            yield error.__traceback__
-            queue += [error.__cause__, error.__context__]
+                pytorch.clear_frame(frame)
 
 
 def _is_inside(frame: FrameType, own: Collection[int], packages: Collection[str]) -> bool:

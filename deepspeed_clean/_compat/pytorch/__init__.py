@@ -158,11 +158,15 @@ def shrink_attributes(thing: torch.Tensor | nn.Module) -> None:
     object.__setattr__(thing, "__dict__", dict(vars(thing).items()))
 
 
-def forget_call_arguments(frame: FrameType) -> None:
-    """Clear the inputs that a module's finished call still refers to.
+def clear_frame(frame: FrameType) -> None:
+    """Free the variables of a call that has ended. Its traceback still prints.
 
     A module with hooks runs in a closure over its inputs, which a finished frame keeps even when cleared.
     """
+    try:
+        frame.clear()
+    except RuntimeError:  # It is still running.
+        return
     if frame.f_globals is vars(nn.modules.module) and frame.f_code.co_name == "inner":
         for function in gc.get_referents(frame):
             if isinstance(function, FunctionType) and function.__code__ is frame.f_code:

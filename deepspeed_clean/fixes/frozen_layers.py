@@ -4,7 +4,7 @@ DeepSpeed updates one flat tensor for a whole group, so momentum and weight deca
 frozen. And it leaves out of that tensor whatever was frozen when it started.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from torch import nn
 
 from .. import heap
-from .._compat import HOST, anatomy, features, methods, optimizers
+from .._compat import HOST, anatomy, checkpoints, features, methods, optimizers
 from ..engine import registry
 from ..engine.events import CONSTRUCTION, MethodCall, wrap
 from ..engine.inventory import named_tensors
@@ -34,6 +34,8 @@ def apply(undo: ExitStack) -> None:
     wrap(undo, DeepSpeedEngine, methods.BACKWARD_START, _backward)
     wrap(undo, DeepSpeedEngine, "step", _step)
     wrap(undo, DeepSpeedEngine, methods.UPDATE, _update)
+    wrap(undo, DeepSpeedEngine, "save_checkpoint", _save_checkpoint)
+    wrap(undo, DeepSpeedEngine, "load_module_state_dict", _load_module)
 
 
 @contextmanager
@@ -48,6 +50,39 @@ def _note_frozen(engine: Engine) -> None:
     engine.bookkeeping.frozen_at_start = [
         param for param in params if not param.requires_grad and param not in stepped
     ]
+
+
+@contextmanager
+def _requiring_grad(flags: Mapping[nn.Parameter, bool]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for param, flag in flags.items():
+            undo.callback(param.requires_grad_, param.requires_grad)
+            param.requires_grad_(flag)
+        yield
+
+
+def _save_checkpoint(
+    original: Callable[..., object], raw: DeepSpeedEngine, /, *args: object, **kwargs: object
+) -> object:
+    """Save the layers that have been unfrozen too. DeepSpeed takes it that the optimizer's files have those."""
+    with _requiring_grad(dict.fromkeys(Engine(raw).bookkeeping.frozen_at_start, False)):
+        return original(raw, *args, **kwargs)
+
+
+def _load_module(
+    original: Callable[..., object],
+    raw: DeepSpeedEngine,
+    /,
+    checkpoint: Mapping[str, Any],
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """Go by what was frozen when the checkpoint was saved."""
+    engine, saved = Engine(raw), checkpoints.saved_as_frozen(raw, checkpoint)
+    flags = dict.fromkeys(_frozen_now(engine), True)
+    flags.update((param, False) for param in (*flags, *engine.bookkeeping.frozen_at_start) if param in saved)
+    with _requiring_grad(flags):
+        return original(raw, checkpoint, *args, **kwargs)
 
 
 def _frozen_now(engine: Engine) -> set[nn.Parameter]:

@@ -1,5 +1,7 @@
 """`requires_grad` is obeyed after an engine's start."""
 
+import itertools
+
 import deepspeed
 import pytest
 import torch
@@ -109,3 +111,27 @@ def test_a_layer_that_another_optimizer_trains_is_left_to_it(ranks):
     run = Setup(2).trained()
     other = torch.optim.SGD(run.model.frozen.requires_grad_(True).parameters(), lr=1)
     assert "frozen" not in moved_in(run) and other.param_groups[0]["params"][0].grad.any()
+
+
+@zero2_and_zero3
+@pytest.mark.parametrize("options", [{}, {"load_module_only": True}], ids=["all", "module"])
+def test_a_checkpoint_is_whole_whatever_is_frozen_when_it_is_saved_or_loaded(ranks, stage, options, tmp_path):
+    deepspeed_clean.patch()
+    run = Setup(stage, "fp32").trained()
+    params = [run.model.layers[0].weight, next(param for param in run.model.parameters() if not param.requires_grad)]
+    expected, at_start = weights(run.model), [param.requires_grad for param in params]
+    flipped = [not flag for flag in at_start]
+
+    def use(flags):
+        for param, flag in zip(params, flags, strict=True):
+            param.requires_grad_(flag)
+
+    for at_save, at_load in itertools.product([at_start, flipped], repeat=2):
+        use(at_save)
+        run.engine.save_checkpoint(tmp_path)
+        assert [param.requires_grad for param in params] == at_save
+        deepspeed_clean.load_weights(run.engine, {name: values * 0 for name, values in expected.items()}, strict=False)
+        use(at_load)
+        run.engine.load_checkpoint(tmp_path, **options)
+        assert [param.requires_grad for param in params] == at_load
+        assert_equal(weights(run.model), expected)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from deepspeed.runtime.engine import DeepSpeedEngine
 
 _WHOLE = "mp_rank_00_model_states.pt"
 _PER_RANK = f"zero_pp_rank_{{}}_{_WHOLE}"
@@ -15,6 +16,12 @@ def tag_in(folder: Path) -> Path | None:
     if (folder / "latest").is_file():
         folder /= (folder / "latest").read_text().strip()
     return folder if any(folder.glob("*model_states.pt")) else None
+
+
+def saved_as_frozen(engine: DeepSpeedEngine, checkpoint: Mapping[str, Any]) -> set[torch.Tensor]:
+    """Return the parameters whose values ZeRO-2 or ZeRO-3 has saved apart from the optimizer's."""
+    names = checkpoint.get("frozen_param_fragments") or ()
+    return {param for param, name in engine.param_names.items() if name in names}
 
 
 def weights_in(folder: Path, load: Callable[[Path], Mapping[str, Any]]) -> Iterator[tuple[str, object]]:

@@ -42,6 +42,10 @@ def current() -> tuple[Call, ...]:
     return _open.get()
 
 
+def is_open(name: str) -> bool:
+    return any(call.name == name for call in current())
+
+
 @contextmanager
 def collective(name: str, *, is_preparation: bool = False) -> Iterator[Call]:
     """Mark a call that other ranks may be making too. If it raises, they do not wait for this rank.

@@ -7,6 +7,7 @@ import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 
 from .._compat import anatomy, blocks, features, optimizers, partitions, passes, pytorch, quantized, training_state
+from ..distributed import calls
 from ..errors import DeepSpeedCleanError, NoWeightsError, OptionError
 from ..memory import caches, extents
 from ..shards import pending, zero3
@@ -212,6 +213,12 @@ RULES = (
         _any_engine(passes.has_gradients),
         (_STEP,),
         "Put all micro-batches of a step inside one block.",
+    ),
+    Rule(
+        "a failure inside a recoverable() block would undo only a part of it",
+        lambda model: calls.is_open(_STEP) and any(engine.trains for engine in model.running),
+        ("restore()", "load_weights()"),
+        "Leave the block first.",
     ),
     Rule(
         "pipeline, hybrid and AutoEP engines have state of their own in a step",

@@ -28,7 +28,7 @@ def recoverable(thing: object, *, timeout: float | timedelta = DEFAULT_TIMEOUT) 
         thing: An engine, a model, a Trainer, an Accelerator or a Fabric. In a list, other models may follow it.
         timeout: How many seconds to wait for the other ranks at any one point.
     """
-    if any(call.name == _NAME for call in calls.current()):
+    if calls.is_open(_NAME):
         raise MisuseError("recoverable() blocks cannot be nested.")
     with calls.collective(_NAME):
         call, step = Operation(_NAME, seconds_in(timeout)), _step_of(thing)

@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from .._compat import anatomy, optimizers, process_groups, pytorch
-from ..distributed import RankAgreement, collectives
+from ..distributed import SHORT_WAIT, RankAgreement, collectives
 from ..distributed.protocol import AbsentError, RankFailedError
 from ..distributed.streams import Synchronization
 from ..engine.operation import NEW_GROUPS
@@ -43,6 +43,7 @@ def recover(step: Step, raised: BaseException) -> NoReturn:
             agreement.leave(reason)
         if not step.engine.is_running:
             raise error from None
+        step.start.write_edits(SHORT_WAIT)
         step.start.forget_gathered()
         if step.phase is Phase.PASSES:
             step.start.restore()
@@ -71,7 +72,7 @@ def _get_in_step(step: Step, outcome: Outcome, causes: list[BaseException]) -> V
         is_consequence=is_told or (step.was_stopped and outcome.is_ahead),
         phase=step.phase,
         sharded=list(step.sharded),
-        has_edited=step.has_edited,
+        has_edited=step.has_edited or step.start.has_edits,
     )
     verdict: Verdict = agreement.agree("report", status, failures.decide)
     dummies.finish()
@@ -97,6 +98,7 @@ def _start(dummies: Dummies, start: rewinding.Start) -> None:
 
 def _rewind(step: Step, agreement: RankAgreement, verdict: Verdict) -> None:
     step.start.abandon(verdict["sharded"])  # Again, since collectives have been writing meanwhile.
+    step.start.write_edits(agreement.timeout)
     step.start.release_graphs()
     if verdict["has_edited"]:
         step.start.forget_gathered()

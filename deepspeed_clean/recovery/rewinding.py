@@ -33,6 +33,15 @@ class Start:
         # ZeRO-3 keeps small parameters whole between steps, and scripts read them.
         whole = filter(_is_whole_and_persistent, pytorch.parameters_of(self._modes) if engine.stage == 3 else ())
         self._whole = [(param, param.detach()) for param in whole]
+        self._versions, self._edits = self._versions_of_shards(), list[tuple[torch.Tensor, torch.Tensor]]()
+
+    def _versions_of_shards(self) -> list[int]:
+        return [pytorch.version_of(partitions.shard(param)) for param, _ in self._whole]
+
+    @property
+    def has_edits(self) -> bool:
+        """Return whether the weights that were whole at the start may be out of date, once the step is abandoned."""
+        return bool(self._edits) or self._versions != self._versions_of_shards()
 
     def copy_buffers(self) -> None:
         """Copy the buffers, apart from those that are quantized weights."""
@@ -61,8 +70,16 @@ class Start:
             external.restore()
         roots = (root for root in module_stack.models() if coordinator.number_of(root) in sharded)
         for offload in set(filter(None, [self._engine.offload, *map(modules.offload_behind, roots)])):
+            self._edits += [(p, p.detach()) for p in parameters_in(offload.module) if edits.is_pending(p)]
             _drop_gathered(offload)
         _drop_gradients(self._engine)
+
+    def write_edits(self, timeout: float) -> None:
+        """Give the shards the edits of the gathered copies that `abandon` has dropped, unless the GPU is stuck."""
+        if self._edits and Synchronization().ends_within(timeout):
+            for param, values in self._edits:
+                zero3.overwrite(param, values)
+        self._edits.clear()
 
     def restore(self) -> None:
         """Put back all that `abandon` has not. No collective may still be running."""

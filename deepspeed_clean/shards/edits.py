@@ -50,12 +50,23 @@ def forget(params: Iterable[torch.Tensor]) -> None:
             tracker.version, tracker.was_assigned = tracker.latest(param), False
 
 
+def _is_edited(param: torch.Tensor) -> bool:
+    tracker = tracker_of(param)
+    return bool(
+        tracker and not tracker.open_blocks and (tracker.was_assigned or tracker.version != tracker.latest(param))
+    )
+
+
+def is_pending(param: torch.Tensor) -> bool:
+    """Return whether the parameter's gathered copy has an edit that its shard is yet to get."""
+    if not (_is_edited(param) and partitions.is_gathered(param) and partitions.has_its_shape(param)):
+        return False
+    return not (partitions.is_gathered_inexactly(param) or partitions.is_transposed(param))
+
+
 def write_back(params: Iterable[torch.Tensor]) -> None:
     """Copy the edited ones among these parameters to their shards."""
-    for param in params:
-        tracker = tracker_of(param)
-        if tracker and not tracker.open_blocks and (tracker.was_assigned or tracker.version != tracker.latest(param)):
-            is_exact = not (partitions.is_gathered_inexactly(param) or partitions.is_transposed(param))
-            if partitions.is_gathered(param) and partitions.has_its_shape(param) and is_exact:
-                zero3.overwrite(param, param.data)
-            forget([param])
+    for param in filter(_is_edited, params):
+        if is_pending(param):
+            zero3.overwrite(param, param.data)
+        forget([param])

@@ -19,9 +19,8 @@ QUICK_TESTS := $(CORE_TESTS) $(patsubst %,tests/teardown/test_%.py,modes refusal
 	tests/teardown/test_lists_and_modes.py
 LIVE_TESTS := $(patsubst %,tests/fixes/test_%.py,edits whole_copies frozen_layers saved_views live_model) \
 	tests/integrations/test_running_trainers.py
-NCCL_TESTS := tests/shards tests/weights tests/sleeping tests/snapshots tests/recovery tests/test_resolve.py \
-	tests/fixes/test_pinned_buffers.py \
-	$(LIVE_TESTS) \
+NCCL_TESTS := tests/shards tests/weights tests/sleeping tests/snapshots tests/recovery tests/together \
+	tests/test_resolve.py tests/fixes/test_pinned_buffers.py $(LIVE_TESTS) \
 	$(patsubst %,tests/distributed/test_%.py,process_groups out_of_step agreement store failed_ranks) \
 	$(patsubst %,tests/teardown/test_%.py,fault_sequences failed_teardown parallelism modes gathered capacity \
 	quantized ownership by_hand every_engine lists_and_modes)

@@ -104,7 +104,7 @@ def failing(run, ranks, **options):
     """A block that must fail because of these ranks. Yields pytest's record of the error."""
     with pytest.raises(StepFailedError) as caught, recoverable(run.engine, timeout=60, **options):
         yield caught
-    assert caught.value.ranks == ranks
+    assert caught.value.ranks == ranks, caught.value
 
 
 def on_ranks(*ranks, error=torch.OutOfMemoryError):

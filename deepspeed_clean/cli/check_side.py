@@ -86,6 +86,7 @@ def _weights_bytes() -> int:
 def run(patched: bool) -> CheckReport:
     if patched:
         patch()
+    gc.freeze()  # The many collections below then skip the imported modules.
     runs = []
     for name, zero in CONFIGURATIONS.items():
         _cycle(zero, patched)  # Imports and kernels that load on first use are no leak.

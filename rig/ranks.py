@@ -58,7 +58,8 @@ _IS_FORK_SAFE = not HAS_GPU or Version(importlib.metadata.version("deepspeed")) 
 def _preloaded():
     """A framework takes seconds to import, so the server has only those that this process has needed."""
     frameworks = [name for top, more in _IF_IN_USE.items() if top in sys.modules for name in (top, *more)]
-    return ["pytest", "torch", "torch._inductor.compile_fx", *[*_DEEPSPEED, *frameworks] * _IS_FORK_SAFE]
+    shortcuts = ["rig.cpu_info"] * ("PYTEST_CURRENT_TEST" in os.environ)  # A benchmark pays what users pay.
+    return [*shortcuts, "pytest", "torch", "torch._inductor.compile_fx", *[*_DEEPSPEED, *frameworks] * _IS_FORK_SAFE]
 
 
 def run(function, *args, ranks=1, joining=None, **kwargs):

@@ -8,7 +8,7 @@ import pytest
 import torch._inductor.compile_fx  # noqa: F401 - each rank needs it, and inherits it from here
 from deepspeed.ops.op_builder.builder import OpBuilder
 
-from rig import ranks
+from rig import cpu_info, ranks  # noqa: F401 - and so it inherits that
 
 ranks._context = multiprocessing.get_context("spawn" if ranks.HAS_GPU else "fork")
 # The series changes no operator. From the copy's own sources, each would be compiled again for minutes.

@@ -54,6 +54,7 @@ class Step:
             self.journal.keep(partial(self._wrap, dist.ProcessGroup))
         TRAINING.observe(self._hooks, lambda call: self._around_training(call) if self.is_hooked else nullcontext())
         self._wrap(DeepSpeedEngine, methods.UPDATE, self._update)
+        self._wrap(DeepSpeedEngine, "load_checkpoint", self._load_checkpoint)
         self._wrap(*features.FETCHES[0], self._fetch)
         self._wrap(GatheredParameters, "__exit__", self._leave_gathered_block)
         for name in passes.FLUSHES:
@@ -124,6 +125,11 @@ class Step:
             ):
                 self.stop(error)
             raise
+
+    def _load_checkpoint(self, original: Call, raw: DeepSpeedEngine, /, *args: object, **kwargs: object) -> object:
+        if raw is self.engine.raw:
+            raise MisuseError("Call load_checkpoint() outside recoverable(): a failure would undo only a part of it.")
+        return original(raw, *args, **kwargs)
 
     def _fetch(self, original: Call, offload: DeepSpeedZeRoOffload, module: nn.Module) -> object:
         """Note each ZeRO-3 model that runs, such as a teacher."""

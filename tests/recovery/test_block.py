@@ -350,7 +350,7 @@ def test_an_edit_of_a_weight_that_zero3_keeps_whole_reaches_its_shard(ranks, mom
         assert dict(deepspeed_clean.iter_weights(run.engine))["norm.bias"].equal(new), number
 
 
-def test_a_load_or_a_restore_that_a_failure_would_half_undo_is_refused(ranks):
+def test_a_load_or_a_restore_that_a_failure_would_half_undo_is_refused(ranks, tmp_path):
     run, reader = start(Setup(2)), start(Setup(0, optimizer="none"))
     point, state = deepspeed_clean.snapshot(run.engine), dict(deepspeed_clean.iter_weights(run.engine))
     with recoverable(run.engine):
@@ -360,3 +360,9 @@ def test_a_load_or_a_restore_that_a_failure_would_half_undo_is_refused(ranks):
         deepspeed_clean.load_weights(reader.engine, state)
         one_step(run)
     point.restore()
+    run.engine.save_checkpoint(tmp_path)
+    one_step(run)
+    before = state_of(run)
+    with pytest.raises(OptionError, match="load_checkpoint"), recoverable(run.engine):
+        run.engine.load_checkpoint(tmp_path)
+    assert state_of(run) == before

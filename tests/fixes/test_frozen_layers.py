@@ -114,7 +114,9 @@ def test_a_layer_that_another_optimizer_trains_is_left_to_it(ranks):
 
 
 @zero2_and_zero3
-@pytest.mark.parametrize("options", [{}, {"load_module_only": True}], ids=["all", "module"])
+@pytest.mark.parametrize(
+    "options", [{}, {"load_module_only": True, "load_optimizer_states": False}], ids=["all", "module"]
+)
 def test_a_checkpoint_is_whole_whatever_is_frozen_when_it_is_saved_or_loaded(ranks, stage, options, tmp_path):
     deepspeed_clean.patch()
     run = Setup(stage, "fp32").trained()

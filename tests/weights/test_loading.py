@@ -19,6 +19,7 @@ from deepspeed_clean import OptionError, RankError, iter_weights, load_weights
 from deepspeed_clean.weights import files
 
 from rig import faults, measure, training
+from rig.features import need_module
 from rig.leaks import LARGE
 from rig.moving import assert_equal, in_small_pieces, other_weights, state, streamed
 from rig.ranks import HAS_GPU, from_all
@@ -86,6 +87,7 @@ def test_with_a_reset_the_losses_are_those_of_a_new_engine(ranks, setup):
 
 @over(*(Setup(stage, "fp32", extra={"torch_autocast": {"enabled": True, "dtype": "float16"}}) for stage in (0, 2)))
 def test_a_reset_reaches_the_gradient_scaler_of_autocast(ranks, setup):
+    need_module("deepspeed.runtime.torch_autocast")
     run = setup.start()
     scaler = run.engine.optimizer.torch_autocast_gradscaler if setup.stage else run.engine.torch_autocast_z0_gradscaler
     new = scaler.state_dict()

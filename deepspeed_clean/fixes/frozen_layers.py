@@ -56,8 +56,9 @@ def _note_frozen(engine: Engine) -> None:
 def _requiring_grad(flags: Mapping[nn.Parameter, bool]) -> Iterator[None]:
     with ExitStack() as undo:
         for param, flag in flags.items():
-            undo.callback(param.requires_grad_, param.requires_grad)
-            param.requires_grad_(flag)
+            if param.requires_grad != flag:
+                undo.callback(param.requires_grad_, not flag)
+                param.requires_grad_(flag)
         yield
 
 

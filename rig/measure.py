@@ -5,6 +5,7 @@ import ctypes
 import gc
 import os
 import re
+import threading
 import time
 from pathlib import Path
 
@@ -100,7 +101,17 @@ def size_of(tensors):
     return sum(tensor.nbytes for tensor in tensors)
 
 
+def _wait_for_exits():
+    """`join()` returns before the kernel has ended a thread. One that was left behind sleeps, or outlasts this."""
+    own, deadline = f"{threading.get_native_id()} (", time.monotonic() + 2
+    while time.monotonic() < deadline and any(
+        status.rpartition(") ")[2][:1] != "S" for status in _statuses_of_threads() if not status.startswith(own)
+    ):
+        time.sleep(0.001)
+
+
 def resources():
+    _wait_for_exits()
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),
         "threads": len(os.listdir("/proc/self/task")),

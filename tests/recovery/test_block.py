@@ -334,7 +334,8 @@ def test_an_edit_of_a_weight_that_zero3_keeps_whole_reaches_its_shard(ranks, mom
     for number, way in enumerate([*test_edits.WAYS.values(), release_it_first]):
         run.train(1)
         new = torch.full_like(bias, number + 2.0)
-        with pytest.raises(Exception, match="planted"), recoverable(run.engine):
+        # Autograd refuses some edits between the passes, and rank 0 may get there before it hears of rank 1's error.
+        with pytest.raises(Exception, match=r"planted|modified by an inplace operation"), recoverable(run.engine):
             if moment != "before the passes":
                 run.loss = run.engine(training.batch())
             if moment == "after the update":

@@ -1,9 +1,10 @@
-"""A real TCP store in a process of its own, which a test can freeze."""
+"""A real TCP store in a process of its own, which a test can freeze, and ports for the stores that others start."""
 
 import contextlib
 import functools
 import os
 import signal
+import socket
 import subprocess
 import sys
 from datetime import timedelta
@@ -25,6 +26,20 @@ store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False,
 print(port, flush=True)
 sys.stdin.read()
 """
+
+_reservations = []
+
+
+def reserve_port():
+    """A port on which a store can listen, and which the kernel gives to no other socket while this process lives.
+
+    A port that was only found free may have gone to another test's ranks by the time that a launcher has started.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    _reservations.append(reservation)
+    return str(reservation.getsockname()[1])
 
 
 class Host(NamedTuple):

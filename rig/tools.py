@@ -5,7 +5,6 @@ import ctypes
 import json
 import os
 import runpy
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -36,9 +35,8 @@ _CLONE_NEWNET = 0x40000000
 def as_a_launcher_would(rank, world, folder):
     """A `joining` that leaves it to the tool to make the process group."""
     ranks.join(rank, world, folder)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = ranks.from_all(probe.getsockname()[1])[0]
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), **stores.NO_LOOKUPS)
+    port = ranks.from_all(stores.reserve_port())[0]
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, **stores.NO_LOOKUPS)
     torch.distributed.destroy_process_group()
     sys.modules["deepspeed.comm.comm"].cdb = None
 

@@ -3,13 +3,13 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 
 import pytest
 
 from rig.ranks import HAS_GPU
+from rig.stores import reserve_port
 
 ECHO = """
 import json, sys
@@ -47,12 +47,6 @@ def start(folder, *command, **variables):
 
 def run(folder, *words, **variables):
     return start(folder, sys.executable, "-m", "deepspeed_clean", "run", *words, **variables)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 @pytest.mark.parametrize("target", [["echo.py"], ["-m", "echo"]], ids=["script", "module"])
@@ -131,7 +125,7 @@ def test_an_unchanged_script_is_patched_under_a_launcher(tmp_path, command, rank
     if ranks > 1 and HAS_GPU:
         pytest.skip("NCCL wants a GPU for each rank")
     (tmp_path / "train.py").write_text(TRAIN)
-    port, arguments = free_port(), ["--name", "two words", str(status)]
+    port, arguments = reserve_port(), ["--name", "two words", str(status)]
 
     done = start(tmp_path, *(word.format(port=port) for word in command), *arguments)
 
@@ -164,7 +158,7 @@ for step in range(40):
 def test_an_unchanged_script_is_watched(tmp_path, flag):
     (tmp_path / "leak.py").write_text(LEAK)
     rendezvous = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
-    result = run(tmp_path, flag, "leak.py", MASTER_PORT=free_port(), **rendezvous)
+    result = run(tmp_path, flag, "leak.py", MASTER_PORT=reserve_port(), **rendezvous)
     assert result.returncode == 0, result.stderr
     report = result.stderr.partition("deepspeed-clean: Memory over 40 steps on rank 0: live-tensors")[2]
     assert "held by __main__.history" in report and "garbage-cycles" in report
@@ -191,5 +185,5 @@ print("steps:", transformers.Trainer(Model(2, 1), args, train_dataset=[{"x": [1.
 def test_an_unchanged_trainer_splits_its_batches(tmp_path):
     (tmp_path / "train.py").write_text(TOO_LARGE)
     rendezvous = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
-    result = run(tmp_path, "--split-batches", "train.py", MASTER_PORT=free_port(), **rendezvous)
+    result = run(tmp_path, "--split-batches", "train.py", MASTER_PORT=reserve_port(), **rendezvous)
     assert "steps: 1" in result.stdout and result.stderr.count("ran out of memory") == 2, result.stderr

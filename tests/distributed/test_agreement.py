@@ -1,6 +1,5 @@
 """Ranks that disagree get an error, never a hang, and lose nothing."""
 
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 import deepspeed_clean
 from deepspeed_clean import RankError
 
+from rig import stores
 from rig.faults import within
 from rig.ranks import from_all, join_again
 from rig.setups import over, two_ranks
@@ -182,9 +182,7 @@ def test_after_the_process_group_is_gone(ranks):
 
 
 def test_two_torchrun_nodes_pass_the_main_test_and_tear_down_at_exit(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = stores.reserve_port()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     logs = [tmp_path / f"{node}.log" for node in (0, 1)]
     nodes = []

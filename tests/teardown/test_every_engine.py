@@ -2,7 +2,6 @@
 
 import gc
 import os
-import socket
 import time
 import weakref
 from contextlib import nullcontext
@@ -139,9 +138,8 @@ def test_after_a_fault_in_the_second_engine_another_call_finishes(ranks, error):
 @two_ranks
 def test_the_ranks_can_meet_again_after_a_tool_has_destroyed_their_group(ranks):
     """Rank 0's store outlives each world, with the old addresses in it, and rank 1 always comes back first."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = runner.from_all(probe.getsockname()[1])[0]
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), **stores.NO_LOOKUPS)
+    port = runner.from_all(stores.reserve_port())[0]
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, **stores.NO_LOOKUPS)
     runner.from_all()
     dist.destroy_process_group()
     left = []

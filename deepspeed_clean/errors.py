@@ -58,7 +58,7 @@ class StepFailedError(DeepSpeedCleanError):
 
 
 class PartialUpdateError(DeepSpeedCleanError):
-    """A `recoverable` block failed in the middle of its update, which only some of the weights have had."""
+    """A `recoverable` block failed in the middle of a change, which only some of the weights have had."""
 
 
 class GeneratorError(DeepSpeedCleanError):

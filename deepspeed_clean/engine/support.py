@@ -32,6 +32,7 @@ Verb = Literal[
     "load_weights()",
     "load_weights(reset_optimizer=True)",
     "watch()",
+    "load_checkpoint()",
 ]
 
 _COPYING: tuple[Verb, ...] = ("snapshot()", "restore()")
@@ -217,7 +218,7 @@ RULES = (
     Rule(
         "a failure inside a recoverable() block would undo only a part of it",
         lambda model: calls.is_open(_STEP) and any(engine.trains for engine in model.running),
-        ("restore()", "load_weights()"),
+        ("restore()", "load_weights()", "load_checkpoint()"),
         "Leave the block first.",
     ),
     Rule(

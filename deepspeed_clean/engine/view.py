@@ -53,6 +53,7 @@ class Bookkeeping:
     user_attributes: dict[torch.Tensor, dict[str, object]] = field(default_factory=dict)
     last_loss: Callable[[], torch.Tensor | None] = lambda: None
     weights_after_update: object = None  # Enough to tell whether they have been edited since.
+    replica_baseline: object = None  # Enough to tell whether the ranks had equal weights before a failed step.
     frozen_at_start: list[nn.Parameter] = field(default_factory=list)
     frozen_in_backward: set[nn.Parameter] | None = None  # In every pass since the last update. None: there was none.
     is_in_backward: bool = False  # It stays so after a pass that raised.

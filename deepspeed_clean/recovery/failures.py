@@ -9,6 +9,7 @@ import torch
 
 from ..distributed.protocol import LONGEST_REASON
 from ..errors import DeepSpeedCleanError, OptionError, PartialUpdateError, RankError, StepFailedError
+from .shard_edits import uneven_among
 
 # The CPU's allocator, NCCL, cuBLAS and cuDNN raise a plain RuntimeError.
 _OUT_OF_MEMORY = re.compile(
@@ -48,6 +49,7 @@ class Status(TypedDict):
     phase: int
     sharded: list[int]  # The numbers of the ZeRO-3 models that have run.
     has_edited: bool
+    edit_counts: dict[str, int]
 
 
 class Verdict(TypedDict):
@@ -56,6 +58,7 @@ class Verdict(TypedDict):
     phases: list[int]
     sharded: list[int]
     has_edited: bool
+    uneven_edits: list[str]
 
 
 def describe(errors: Collection[BaseException], *, is_first: bool) -> Failure:
@@ -84,12 +87,18 @@ def decide(statuses: Mapping[int, Status]) -> Verdict:
         phases=sorted({each["phase"] for each in statuses.values()}),
         sharded=sorted({number for each in statuses.values() for number in each["sharded"]}),
         has_edited=any(each["has_edited"] for each in statuses.values()),
+        uneven_edits=uneven_among([each["edit_counts"] for each in statuses.values()]),
     )
 
 
-def error_for(verdict: Verdict) -> DeepSpeedCleanError:
+def error_for(verdict: Verdict, *, replicas_differ: bool) -> DeepSpeedCleanError:
     (rank, first), ranks = verdict["reason"], sorted(rank for rank, _ in verdict["failures"])
     reason = f"Rank {rank}: {first['text']}"
+    if replicas_differ:
+        return PartialUpdateError(
+            "The step has been undone, but only some ranks had edited parameters that the engine does not train. Each "
+            f"rank keeps its values of those. Make them equal, such as with a broadcast, and train on. {reason}"
+        )
     if verdict["phases"] == [Phase.PASSES]:
         if not ranks:
             return RankError(f"The step has been undone on every rank. {reason}")

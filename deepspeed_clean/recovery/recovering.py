@@ -37,13 +37,17 @@ def recover(step: Step, raised: BaseException) -> NoReturn:
         agreement = outcome.agreement
         verdict = _get_in_step(step, outcome, causes)
         _rewind(step, agreement, verdict)
+        is_undone = verdict["phases"] == [Phase.PASSES] and not agreement.is_alone
+        differ = is_undone and not step.replicas.make_equal(agreement, dict(verdict["failures"]))
+        Synchronization().ends_within(agreement.timeout)  # DeepSpeed reads on other streams.
+        agreement.agree("finish")
     except BaseException as lost:
         if step.alarm is not None:
             step.alarm.give_up(reason := f"Rank {agreement.rank} could not recover: {type(lost).__name__}: {lost}")
             agreement.leave(reason)
         if not step.engine.is_running:
             raise error from None
-        step.start.write_edits(SHORT_WAIT)
+        step.start.edits.finish((), SHORT_WAIT)
         step.start.forget_gathered()
         if step.phase is Phase.PASSES:
             step.start.restore()
@@ -53,7 +57,7 @@ def recover(step: Step, raised: BaseException) -> NoReturn:
     is_own = agreement.rank in dict(verdict["failures"])
     if not isinstance(error, Exception) or (is_own and verdict["phases"] == [Phase.UPDATED]):
         raise error
-    raise failures.error_for(verdict) from (error if is_own else None)
+    raise failures.error_for(verdict, replicas_differ=differ) from (error if is_own else None)
 
 
 def _clear_frames(errors: Iterable[BaseException]) -> None:
@@ -72,7 +76,8 @@ def _get_in_step(step: Step, outcome: Outcome, causes: list[BaseException]) -> V
         is_consequence=is_told or (step.was_stopped and outcome.is_ahead),
         phase=step.phase,
         sharded=list(step.sharded),
-        has_edited=step.has_edited or step.start.has_edits,
+        has_edited=step.has_edited or step.start.edits.has_any,
+        edit_counts=step.start.edits.counts(),
     )
     verdict: Verdict = agreement.agree("report", status, failures.decide)
     dummies.finish()
@@ -98,7 +103,7 @@ def _start(dummies: Dummies, start: rewinding.Start) -> None:
 
 def _rewind(step: Step, agreement: RankAgreement, verdict: Verdict) -> None:
     step.start.abandon(verdict["sharded"])  # Again, since collectives have been writing meanwhile.
-    step.start.write_edits(agreement.timeout)
+    step.start.edits.finish(verdict["uneven_edits"], agreement.timeout)
     step.start.release_graphs()
     if verdict["has_edited"]:
         step.start.forget_gathered()
@@ -106,8 +111,6 @@ def _rewind(step: Step, agreement: RankAgreement, verdict: Verdict) -> None:
         step.start.restore()
     elif Phase.UPDATING in verdict["phases"]:
         _exchange_weights(step.engine, agreement.timeout)
-    Synchronization().ends_within(agreement.timeout)  # DeepSpeed reads on other streams.
-    agreement.agree("finish")
 
 
 def _exchange_weights(engine: Engine, timeout: float) -> None:

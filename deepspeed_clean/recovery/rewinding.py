@@ -17,6 +17,7 @@ from ..engine.view import Engine, modules_in, parameters_in
 from ..errors import DeepSpeedCleanError, DestroyedError
 from ..integrations import accelerate
 from ..shards import edits, zero3
+from .shard_edits import ShardEdits
 
 
 class Start:
@@ -30,18 +31,14 @@ class Start:
         self._buffers: list[tuple[dict[str, torch.Tensor | None], dict[str, torch.Tensor | None]]] = []
         self._values: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
         self._external: dict[nn.Module, coordinator.ExternalParameters] = {}
+        params = pytorch.parameters_of(self._modes) if engine.stage == 3 or len(set(models)) > 1 else ()
+        self._sharded: list[torch.Tensor] = list(filter(partitions.is_partitioned, params))
         # ZeRO-3 keeps small parameters whole between steps, and scripts read them.
-        whole = filter(_is_whole_and_persistent, pytorch.parameters_of(self._modes) if engine.stage == 3 else ())
-        self._whole = [(param, param.detach()) for param in whole]
-        self._versions, self._edits = self._versions_of_shards(), list[tuple[torch.Tensor, torch.Tensor]]()
+        self._whole = [(param, param.detach()) for param in filter(_is_whole_and_persistent, self._sharded)]
+        self.edits = ShardEdits()
 
-    def _versions_of_shards(self) -> list[int]:
-        return [pytorch.version_of(partitions.shard(param)) for param, _ in self._whole]
-
-    @property
-    def has_edits(self) -> bool:
-        """Return whether the weights that were whole at the start may be out of date, once the step is abandoned."""
-        return bool(self._edits) or self._versions != self._versions_of_shards()
+    def watch_edits(self) -> None:
+        self.edits.watch(self._sharded)
 
     def copy_buffers(self) -> None:
         """Copy the buffers, apart from those that are quantized weights."""
@@ -70,16 +67,9 @@ class Start:
             external.restore()
         roots = (root for root in module_stack.models() if coordinator.number_of(root) in sharded)
         for offload in set(filter(None, [self._engine.offload, *map(modules.offload_behind, roots)])):
-            self._edits += [(p, p.detach()) for p in parameters_in(offload.module) if edits.is_pending(p)]
+            self.edits.rescue(parameters_in(offload.module))
             _drop_gathered(offload)
         _drop_gradients(self._engine)
-
-    def write_edits(self, timeout: float) -> None:
-        """Give the shards the edits of the gathered copies that `abandon` has dropped, unless the GPU is stuck."""
-        if self._edits and Synchronization().ends_within(timeout):
-            for param, values in self._edits:
-                zero3.overwrite(param, values)
-        self._edits.clear()
 
     def restore(self) -> None:
         """Put back all that `abandon` has not. No collective may still be running."""
@@ -123,7 +113,7 @@ def _has_values(buffer: torch.Tensor) -> bool:
 
 
 def _is_whole_and_persistent(param: torch.Tensor) -> bool:
-    return partitions.is_partitioned(param) and partitions.is_gathered(param) and partitions.is_persistent(param)
+    return partitions.is_gathered(param) and partitions.is_persistent(param)
 
 
 def _drop_gathered(offload: DeepSpeedZeRoOffload) -> None:

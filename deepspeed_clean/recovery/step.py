@@ -19,12 +19,16 @@ from torch import nn
 from .._compat import blocks, coordinator, features, methods, passes
 from ..distributed import SHORT_WAIT, RankAgreement
 from ..distributed.protocol import AbsentError
+from ..engine import support
 from ..engine.events import TRAINING, MethodCall, wrap
+from ..engine.model import Model
 from ..engine.view import Engine
+from ..shards import zero3
 from . import rewinding
 from .alarm import Alarm
 from .failures import MisuseError, Phase
 from .journal import Journal, StoppedError
+from .replicas import Replicas
 
 Call = Callable[..., object]
 
@@ -35,7 +39,7 @@ class Step:
         self._hooks, self.is_hooked, self.journal = ExitStack(), True, Journal()
         self.alarm: Alarm | None = None  # A single rank has none.
         self.sharded = {number for model in models if (number := coordinator.number_of(model)) is not None}
-        self.has_edited = False
+        self.replicas, self.has_edited = Replicas(engine), False
         self.handled = sys.exc_info()[1]  # The block may stand in an `except` clause.
         self.error: BaseException | None = None  # The first that this rank has seen.
         self.was_stopped = False  # Before that error.
@@ -59,9 +63,13 @@ class Step:
         self._wrap(GatheredParameters, "__exit__", self._leave_gathered_block)
         for name in passes.FLUSHES:
             self._wrap(DeepSpeedEngine, name, self._flush)
+        self._wrap(zero3, "overwrite", self.start.edits.overwrite)
+        self.start.watch_edits()
         self.start.copy_buffers()
+        if self.alarm is not None:
+            self.replicas.note_start()
 
-    def _wrap(self, owner: type, name: str, wrapper: Call) -> None:
+    def _wrap(self, owner: object, name: str, wrapper: Call) -> None:
         """An interrupt can keep a wrapper from being removed, so each also asks whether the block is still on."""
 
         def while_hooked(original: Call, /, *args: object, **kwargs: object) -> object:
@@ -127,8 +135,8 @@ class Step:
             raise
 
     def _load_checkpoint(self, original: Call, raw: DeepSpeedEngine, /, *args: object, **kwargs: object) -> object:
-        if raw is self.engine.raw:
-            raise MisuseError("Call load_checkpoint() outside recoverable(): a failure would undo only a part of it.")
+        if refusal := support.refusal("load_checkpoint()", Model.of(raw)):
+            raise MisuseError(str(refusal))
         return original(raw, *args, **kwargs)
 
     def _fetch(self, original: Call, offload: DeepSpeedZeRoOffload, module: nn.Module) -> object:
@@ -180,3 +188,4 @@ class Step:
         if self.is_hooked and self.phase is Phase.PASSES:
             self.meet("before the update", then=Phase.UPDATING)
             self.start.forget_gathered()
+            self.start.edits.settle()

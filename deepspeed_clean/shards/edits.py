@@ -50,23 +50,25 @@ def forget(params: Iterable[torch.Tensor]) -> None:
             tracker.version, tracker.was_assigned = tracker.latest(param), False
 
 
-def _is_edited(param: torch.Tensor) -> bool:
+def operations_on(param: torch.Tensor) -> int:
+    """Return how many operations have changed the parameter since its shard last got its values."""
     tracker = tracker_of(param)
-    return bool(
-        tracker and not tracker.open_blocks and (tracker.was_assigned or tracker.version != tracker.latest(param))
-    )
+    return tracker.latest(param) - tracker.version + tracker.was_assigned if tracker and not tracker.open_blocks else 0
+
+
+def _can_be_written(param: torch.Tensor) -> bool:
+    is_whole = partitions.is_gathered(param) and partitions.has_its_shape(param)
+    return is_whole and not (partitions.is_gathered_inexactly(param) or partitions.is_transposed(param))
 
 
 def is_pending(param: torch.Tensor) -> bool:
     """Return whether the parameter's gathered copy has an edit that its shard is yet to get."""
-    if not (_is_edited(param) and partitions.is_gathered(param) and partitions.has_its_shape(param)):
-        return False
-    return not (partitions.is_gathered_inexactly(param) or partitions.is_transposed(param))
+    return bool(operations_on(param)) and _can_be_written(param)
 
 
 def write_back(params: Iterable[torch.Tensor]) -> None:
     """Copy the edited ones among these parameters to their shards."""
-    for param in filter(_is_edited, params):
-        if is_pending(param):
+    for param in filter(operations_on, params):
+        if _can_be_written(param):
             zero3.overwrite(param, param.data)
         forget([param])

@@ -5,7 +5,6 @@ import functools
 import pickle
 import time
 
-import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,7 +20,6 @@ from rig.measure import MIB
 from rig.ranks import HAS_GPU, from_all
 from rig.setups import STAGES, one_and_two_ranks, over, two_ranks
 from rig.training import Setup
-from tests.fixes import test_edits
 
 
 def base_optimizer(run):
@@ -317,38 +315,6 @@ def test_with_patch_zero_grad_is_enough_after_a_failure_on_every_rank(ranks, set
         loss.backward() if owner == "optimizer" and setup.stage else run.engine.backward(loss)
     getattr(run, owner).zero_grad()
     assert losses + run.train(2) == expected
-
-
-@two_ranks
-@pytest.mark.parametrize("moment", ["before the passes", "between them", "after the update"])
-def test_an_edit_of_a_weight_that_zero3_keeps_whole_reaches_its_shard(ranks, moment):
-    deepspeed_clean.patch()
-    run = start(Setup(3, "fp32"))
-    bias = run.model.norm.bias
-
-    def release_it_first(param, new):
-        with deepspeed.zero.GatheredParameters([param]):
-            pass
-        param.copy_(new)
-
-    for number, way in enumerate([*test_edits.WAYS.values(), release_it_first]):
-        run.train(1)
-        new = torch.full_like(bias, number + 2.0)
-        # Autograd refuses some edits between the passes, and rank 0 may get there before it hears of rank 1's error.
-        with pytest.raises(Exception, match=r"planted|modified by an inplace operation"), recoverable(run.engine):
-            if moment != "before the passes":
-                run.loss = run.engine(training.batch())
-            if moment == "after the update":
-                run.engine.backward(run.loss)
-                training.step(run.engine)
-            with torch.no_grad():
-                way(bias, new)
-            from_all()
-            on_ranks(1)()
-            if moment == "between them":
-                run.engine.backward(run.loss)
-        assert not bias.numel() or bias.equal(new), number
-        assert dict(deepspeed_clean.iter_weights(run.engine))["norm.bias"].equal(new), number
 
 
 def test_a_load_or_a_restore_that_a_failure_would_half_undo_is_refused(ranks, tmp_path):

@@ -6,6 +6,7 @@ from typing import Any
 import deepspeed.comm
 import torch.distributed as dist
 from deepspeed.moe import sharded_moe
+from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.pipe import p2p
 from deepspeed.runtime.pipe.module import PipelineModule
@@ -35,6 +36,21 @@ def _split_of(module: nn.Module) -> str | None:
     group = state.get("mp_group")
     # `zero_shards` is OptimizedLinear's way of dividing its base weight.
     return "tensor" if (group is not None and group.size() > 1) or state.get("zero_shards", 1) > 1 else None
+
+
+def replica_group(engine: DeepSpeedEngine, param: Any) -> dist.ProcessGroup | None:
+    """Return the ranks among which DeepSpeed broadcast a whole parameter at the start, if they are several."""
+    if "ds_optim_param" in vars(param):  # A part of OptimizedLinear's base weight.
+        return None
+    group = (
+        engine.expert_data_parallel_group[param.group_name] if is_moe_param(param) else engine.seq_data_parallel_group
+    )
+    return group if group is not None and group.size() > 1 else None
+
+
+def averages_gradients(engine: DeepSpeedEngine) -> bool:
+    """Return False if a script has the ranks train apart, as local SGD does."""
+    return bool(engine.enable_backward_allreduce)
 
 
 def disconnect(module: nn.Module, *, has_weights: bool) -> None:

@@ -1,0 +1,132 @@
+"""Weights of which each rank has a whole copy. A failure can come when only some ranks have edited theirs.
+
+An edit through `data` shows in nothing but the values, so the ranks compare fingerprints after a failure. What the
+engine trains was equal before the block. Of the other parameters only an earlier fingerprint can tell, since each rank
+may have its own. That is taken at the start of each block until two in a row agree, so constant ones cost nothing.
+"""
+
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import NamedTuple, TypedDict
+
+import torch
+import torch.distributed as dist
+
+from .._compat import accelerator, fp8, parallel, partitions, pytorch, quantized
+from ..distributed import RankAgreement, collectives, opening
+from ..engine.view import Engine, modules_in
+from ..memory import fingerprint
+from .failures import is_out_of_memory
+
+
+class _Baseline(NamedTuple):
+    trained: set[int]  # By id. A block may change `requires_grad`, and fail before every rank has done so.
+    fingerprints: dict[str, int | None]  # Of the other parameters.
+    is_steady: bool
+
+
+class _Copy(TypedDict):
+    """One rank's message about one set of replicas. A fingerprint is None if the GPU had no room for it."""
+
+    sizes: int
+    before: int | None
+    is_recent: bool  # `before` is from the start of this block.
+    now: int | None
+
+
+class _Replicas(NamedTuple):
+    group: dist.ProcessGroup
+    is_trained: bool
+    tensors: list[torch.Tensor]
+
+
+class Replicas:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._is_recent = engine, False
+
+    def note_start(self) -> _Baseline:
+        """Take the earlier fingerprints, unless they have stopped changing. It can be repeated."""
+        engine, last = self._engine, self._engine.bookkeeping.replica_baseline
+        if isinstance(last, _Baseline) and (last.is_steady or self._is_recent):
+            return last
+        stepped = engine.stepped_params if parallel.averages_gradients(engine.raw) else []
+        trained = {id(param) for param in stepped if param.requires_grad}
+        found = {name: _fingerprint(each) for name, each in _find(engine, trained).items() if not each.is_trained}
+        baseline = _Baseline(trained, found, isinstance(last, _Baseline) and last.fingerprints == found)
+        engine.bookkeeping.replica_baseline, self._is_recent = baseline, True
+        return baseline
+
+    def make_equal(self, agreement: RankAgreement, failed: Collection[int]) -> bool:
+        """Needs every rank. All get the values of one that has not failed. Returns False if some still differ."""
+        baseline, bookkeeping = self.note_start(), self._engine.bookkeeping
+        found, bookkeeping.replica_baseline = _find(self._engine, baseline.trained), None
+        copies = {
+            name: _Copy(
+                sizes=opening.checksum([tensor.nbytes for tensor in each.tensors]),
+                before=0 if each.is_trained else baseline.fingerprints.get(name),
+                is_recent=each.is_trained or self._is_recent,
+                now=_fingerprint(each),
+            )
+            for name, each in found.items()
+        }
+        sources: dict[str, int | None] = agreement.agree("compare weights", copies, partial(_choose_sources, failed))
+        messages = [
+            (tensor, source, each.group)
+            for name, each in sorted(found.items())
+            if (source := sources.get(name)) is not None
+            for tensor in each.tensors
+        ]
+        if messages:  # The master weights may have an edit that is about to be undone.
+            bookkeeping.weights_after_update = None
+        collectives.broadcast(messages, agreement.timeout)
+        return None not in sources.values()
+
+
+def _find(engine: Engine, trained: Collection[int]) -> dict[str, _Replicas]:
+    """Return the engine's replicas, under names that the ranks share. A quantized layer may rearrange its weight."""
+    modules, found = modules_in(engine.model), dict[str, _Replicas]()
+    packed = quantized.never_cast(quantized.layers_among(modules))
+    for param in pytorch.parameters_of(modules):
+        if partitions.is_partitioned(param) or param in packed or (values := _memory_of(param)) is None:
+            continue
+        if (group := parallel.replica_group(engine.raw, param)) is not None:
+            name = f"{collectives.name_of(group)}/{id(param) in trained}"
+            found.setdefault(name, _Replicas(group, id(param) in trained, [])).tensors.append(values)
+    return found
+
+
+def _memory_of(param: torch.Tensor) -> torch.Tensor | None:
+    """Return a flat view of a parameter's values, also of one in `channels_last`."""
+    values = fp8.values_of(param)
+    if not (pytorch.is_ordinary(values) and values.device == accelerator.device() and values.numel()):
+        return None
+    in_order = values.data.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
+    return in_order.view(-1) if in_order.is_contiguous() else None
+
+
+def _fingerprint(replicas: _Replicas) -> int | None:
+    try:
+        return fingerprint.of(replicas.tensors)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+
+
+def _choose_sources(failed: Collection[int], by_rank: Mapping[int, dict[str, _Copy]]) -> dict[str, int | None]:
+    """Return a source for each set that has come to differ, or None where a rank's own values could be lost."""
+    sources: dict[str, int | None] = {}
+    for name in {name for copies in by_rank.values() for name in copies}:
+        copies = {rank: each[name] for rank, each in by_rank.items() if name in each}
+        before, now = {each["before"] for each in copies.values()}, {each["now"] for each in copies.values()}
+        if len(before) > 1 or None in before or (len(now) == 1 and None not in now):
+            continue
+        if (
+            all(each["is_recent"] for each in copies.values())
+            and len({each["sizes"] for each in copies.values()}) == 1
+        ):
+            # A rank that has failed may be half way through an edit.
+            sources[name] = min(copies, key=lambda rank: (rank in failed, rank))
+        elif len(now - {None}) > 1:
+            sources[name] = None
+    return sources

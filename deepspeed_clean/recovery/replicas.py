@@ -5,21 +5,23 @@ engine trains was equal before the block. Of the other parameters only an earlie
 may have its own. That is taken at the start of each block until two in a row agree, so constant ones cost nothing.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypedDict
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from .._compat import accelerator, fp8, parallel, partitions, pytorch, quantized
 from ..distributed import RankAgreement, collectives, opening
 from ..engine.view import Engine, modules_in
-from ..memory import fingerprint
+from ..memory import fingerprint, parked
 from .failures import is_out_of_memory
 
 
 class _Baseline(NamedTuple):
+    models: list[int]  # By id.
     trained: set[int]  # By id. A block may change `requires_grad`, and fail before every rank has done so.
     fingerprints: dict[str, int | None]  # Of the other parameters.
     is_steady: bool
@@ -28,6 +30,7 @@ class _Baseline(NamedTuple):
 class _Copy(TypedDict):
     """One rank's message about one set of replicas. A fingerprint is None if the GPU had no room for it."""
 
+    ranks: int
     sizes: int
     before: int | None
     is_recent: bool  # `before` is from the start of this block.
@@ -41,27 +44,28 @@ class _Replicas(NamedTuple):
 
 
 class Replicas:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._is_recent = engine, False
+    def __init__(self, engine: Engine, models: Sequence[nn.Module]) -> None:
+        self._engine, self._models, self._is_recent = engine, models, False
 
     def note_start(self) -> _Baseline:
         """Take the earlier fingerprints, unless they have stopped changing. It can be repeated."""
-        engine, last = self._engine, self._engine.bookkeeping.replica_baseline
-        if isinstance(last, _Baseline) and (last.is_steady or self._is_recent):
+        engine, last, models = self._engine, self._engine.bookkeeping.replica_baseline, list(map(id, self._models))
+        if isinstance(last, _Baseline) and last.models == models and (last.is_steady or self._is_recent):
             return last
         stepped = engine.stepped_params if parallel.averages_gradients(engine.raw) else []
         trained = {id(param) for param in stepped if param.requires_grad}
-        found = {name: _fingerprint(each) for name, each in _find(engine, trained).items() if not each.is_trained}
-        baseline = _Baseline(trained, found, isinstance(last, _Baseline) and last.fingerprints == found)
+        found = {name: _fingerprint(each) for name, each in self._find(trained).items() if not each.is_trained}
+        baseline = _Baseline(models, trained, found, isinstance(last, _Baseline) and last.fingerprints == found)
         engine.bookkeeping.replica_baseline, self._is_recent = baseline, True
         return baseline
 
     def make_equal(self, agreement: RankAgreement, failed: Collection[int]) -> bool:
         """Needs every rank. All get the values of one that has not failed. Returns False if some still differ."""
         baseline, bookkeeping = self.note_start(), self._engine.bookkeeping
-        found, bookkeeping.replica_baseline = _find(self._engine, baseline.trained), None
+        found, bookkeeping.replica_baseline = self._find(baseline.trained), None
         copies = {
             name: _Copy(
+                ranks=each.group.size(),
                 sizes=opening.checksum([tensor.nbytes for tensor in each.tensors]),
                 before=0 if each.is_trained else baseline.fingerprints.get(name),
                 is_recent=each.is_trained or self._is_recent,
@@ -81,18 +85,22 @@ class Replicas:
         collectives.broadcast(messages, agreement.timeout)
         return None not in sources.values()
 
-
-def _find(engine: Engine, trained: Collection[int]) -> dict[str, _Replicas]:
-    """Return the engine's replicas, under names that the ranks share. A quantized layer may rearrange its weight."""
-    modules, found = modules_in(engine.model), dict[str, _Replicas]()
-    packed = quantized.never_cast(quantized.layers_among(modules))
-    for param in pytorch.parameters_of(modules):
-        if partitions.is_partitioned(param) or param in packed or (values := _memory_of(param)) is None:
-            continue
-        if (group := parallel.replica_group(engine.raw, param)) is not None:
-            name = f"{collectives.name_of(group)}/{id(param) in trained}"
-            found.setdefault(name, _Replicas(group, id(param) in trained, [])).tensors.append(values)
-    return found
+    def _find(self, trained: Collection[int]) -> dict[str, _Replicas]:
+        """Return the replicas, by names that the ranks share, apart from sets that are asleep."""
+        found, seen, asleep = dict[str, _Replicas](), set[torch.Tensor](), set[str]()
+        for number, modules in enumerate(map(modules_in, self._models)):
+            seen.update(quantized.never_cast(quantized.layers_among(modules)))  # A layer may rearrange these.
+            for param in pytorch.parameters_of(modules):
+                group = parallel.replica_group(self._engine.raw, param)
+                if group is None or param in seen or partitions.is_partitioned(param):
+                    continue
+                seen.add(param)
+                name = f"{number}/{collectives.name_of(group)}/{id(param) in trained}"
+                if parked.is_parked(param):
+                    asleep.add(name)
+                elif (values := _memory_of(param)) is not None:
+                    found.setdefault(name, _Replicas(group, id(param) in trained, [])).tensors.append(values)
+        return {name: each for name, each in found.items() if name not in asleep}
 
 
 def _memory_of(param: torch.Tensor) -> torch.Tensor | None:
@@ -119,7 +127,8 @@ def _choose_sources(failed: Collection[int], by_rank: Mapping[int, dict[str, _Co
     for name in {name for copies in by_rank.values() for name in copies}:
         copies = {rank: each[name] for rank, each in by_rank.items() if name in each}
         before, now = {each["before"] for each in copies.values()}, {each["now"] for each in copies.values()}
-        if len(before) > 1 or None in before or (len(now) == 1 and None not in now):
+        is_complete = all(each["ranks"] == len(copies) for each in copies.values())
+        if not is_complete or len(before) > 1 or None in before or (len(now) == 1 and None not in now):
             continue
         if (
             all(each["is_recent"] for each in copies.values())

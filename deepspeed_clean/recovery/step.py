@@ -39,7 +39,7 @@ class Step:
         self._hooks, self.is_hooked, self.journal = ExitStack(), True, Journal()
         self.alarm: Alarm | None = None  # A single rank has none.
         self.sharded = {number for model in models if (number := coordinator.number_of(model)) is not None}
-        self.replicas, self.has_edited = Replicas(engine), False
+        self.replicas, self.has_edited = Replicas(engine, models), False
         self.handled = sys.exc_info()[1]  # The block may stand in an `except` clause.
         self.error: BaseException | None = None  # The first that this rank has seen.
         self.was_stopped = False  # Before that error.

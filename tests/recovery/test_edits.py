@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import deepspeed_clean
-from deepspeed_clean import PartialUpdateError, recoverable
+from deepspeed_clean import PartialUpdateError, StepFailedError, recoverable
 from deepspeed_clean.memory import fingerprint
 
 from rig import training
@@ -89,6 +89,43 @@ def test_an_average_that_each_step_moves_is_made_equal(ranks, setup):
     before = run.model.frozen.weight.clone()
     fail_with(run, average, [0])
     assert len(set(from_all(digest(run.model)))) == 1 and not run.model.frozen.weight.equal(before)
+
+
+@two_ranks
+@over(Setup(0), Setup(3))
+def test_so_is_an_average_in_a_model_beside_the_engine(ranks, setup):
+    run, average = start(setup), nn.Linear(3, 3).to(training.device())
+
+    def step(models, between=lambda: None):
+        with recoverable(models):
+            between()
+            average.weight.data.mul_(0.5)
+            one_step(run)
+
+    for _ in range(3):
+        good_step(run)
+    for _ in range(3):
+        step([run.engine, average])
+    expected = average.weight / 2
+    with pytest.raises(StepFailedError):
+        step([run.engine, average], on_ranks(1))
+    assert average.weight.equal(expected)
+
+
+@pytest.mark.parametrize("ranks", [3])
+@pytest.mark.parametrize("kind", ["asleep", "not named"])
+def test_a_model_that_one_rank_cannot_compare_is_left_alone(ranks, kind, tmp_path):
+    run, teacher, rank = start(Setup(0)), start(Setup(0, optimizer="none")), dist.get_rank()
+    bias, is_named = teacher.model.frozen.bias, kind == "asleep" or rank < 2
+    expected = bias + (rank == 0)
+    with pytest.raises(StepFailedError), recoverable([run.engine, *[teacher.engine] * is_named], timeout=20):
+        bias.data.add_(rank == 0)
+        if kind == "asleep" and rank == 2:
+            deepspeed_clean.sleep(teacher.engine, folder=tmp_path)
+        from_all()
+        on_ranks(1)()
+    deepspeed_clean.wake(teacher.engine)
+    assert bias.equal(expected)
 
 
 @two_ranks

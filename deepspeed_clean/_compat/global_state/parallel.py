@@ -39,12 +39,11 @@ def _split_of(module: nn.Module) -> str | None:
 
 
 def replica_group(engine: DeepSpeedEngine, param: Any) -> dist.ProcessGroup | None:
-    """Return the ranks among which DeepSpeed broadcast a whole parameter at the start, if they are several."""
+    """Return the ranks among which the engine replicates such a parameter, if they are several."""
     if "ds_optim_param" in vars(param):  # A part of OptimizedLinear's base weight.
         return None
-    group = (
-        engine.expert_data_parallel_group[param.group_name] if is_moe_param(param) else engine.seq_data_parallel_group
-    )
+    of_experts = engine.expert_data_parallel_group
+    group = of_experts.get(param.group_name) if is_moe_param(param) else engine.seq_data_parallel_group
     return group if group is not None and group.size() > 1 else None
 
 

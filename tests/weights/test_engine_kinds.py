@@ -61,6 +61,11 @@ def test_a_quantized_layer_goes_out_and_in_with_its_scales(ranks, tmp_path, kind
         load_weights(second, {"base.weight": torch.ones(128, 128)}, strict=False)
     with pytest.raises(OptionError, match="quantized layer 'base'"):
         load_weights(second, {"base.weight": found["base.weight"]}, strict=False)
+    for name in (name for name in found if "quant_state" in name):
+        text = bytes(found[name].tolist())
+        for damaged in (bytes(len(text)), b"\xff" * len(text), text.replace(b"blocksize", b"blockzise")):
+            with pytest.raises(OptionError, match="quant_state is damaged"):
+                load_weights(second, found | {name: torch.tensor(list(damaged), dtype=torch.uint8)})
     assert second(test_quantized.inputs()).equal(other_output) and not other_output.equal(output)
     save_weights(first, tmp_path)
     load_weights(second, tmp_path)

@@ -163,7 +163,10 @@ def has_whole_copy(layer: nn.Module) -> bool:
 def loader(layer: Any, saved: dict[str, torch.Tensor]) -> Callable[[], object]:
     """Return a function that gives the layer the side tensors in these entries, and its copy of the weight."""
     if (old := vars(layer.weight).get("quant_state")) is not None:
-        state = type(old).from_dict({n: t for n, t in saved.items() if n.startswith("weight.")}, old.absmax.device)
+        try:
+            state = type(old).from_dict({n: t for n, t in saved.items() if n.startswith("weight.")}, old.absmax.device)
+        except (ValueError, KeyError, AssertionError, AttributeError) as error:
+            raise ValueError("its quant_state is damaged or incomplete") from error
         if tuple(state.shape) != tuple(old.shape):
             raise ValueError(f"it was quantized from the shape {tuple(state.shape)}, not {tuple(old.shape)}")
         return lambda: [vars(holder).update(quant_state=state) for holder in (layer, layer.weight)]

@@ -116,7 +116,7 @@ class Disturber:
 @pytest.mark.parametrize("seed", range(START, STOP))
 def test_the_run_equals_its_twin(ranks, seed, tmp_path):
     kinds = [kind for kind in KINDS if "hpz" not in kind and "shared" not in kind]
-    kind, is_patched = kinds[seed * 5 % len(kinds)], seed // len(kinds) % 2 == 0
+    kind, is_patched = kinds[seed * 5 % len(kinds)], (seed + seed // len(kinds)) % 2 == 0
     print(f"{kind=} {is_patched=}")
     if is_patched:
         deepspeed_clean.patch()

@@ -79,6 +79,7 @@ def test_a_weight_in_channels_last_is_made_equal_too_also_without_room_for_a_fin
 @two_ranks
 @over(Setup(0), Setup(2))
 def test_an_average_that_each_step_moves_is_made_equal(ranks, setup):
+    deepspeed_clean.patch()  # Without it, stage 0 of DeepSpeed 0.18 undoes the edits at each update.
     run = start(setup)
 
     def average():

@@ -46,18 +46,23 @@ class _Replicas(NamedTuple):
 class Replicas:
     def __init__(self, engine: Engine, models: Sequence[nn.Module]) -> None:
         self._engine, self._models, self._is_recent = engine, models, False
+        self._baseline: _Baseline | None = None
 
     def note_start(self) -> _Baseline:
         """Take the earlier fingerprints, unless they have stopped changing. It can be repeated."""
+        if self._baseline is None:
+            self._baseline = self._engine.bookkeeping.replica_baseline = self._next_baseline()
+        return self._baseline
+
+    def _next_baseline(self) -> _Baseline:
         engine, last, models = self._engine, self._engine.bookkeeping.replica_baseline, list(map(id, self._models))
-        if isinstance(last, _Baseline) and last.models == models and (last.is_steady or self._is_recent):
-            return last
         stepped = engine.stepped_params if parallel.averages_gradients(engine.raw) else []
         trained = {id(param) for param in stepped if param.requires_grad}
+        if isinstance(last, _Baseline) and last.is_steady and (last.models, last.trained) == (models, trained):
+            return last
         found = {name: _fingerprint(each) for name, each in self._find(trained).items() if not each.is_trained}
-        baseline = _Baseline(models, trained, found, isinstance(last, _Baseline) and last.fingerprints == found)
-        engine.bookkeeping.replica_baseline, self._is_recent = baseline, True
-        return baseline
+        self._is_recent = True
+        return _Baseline(models, trained, found, isinstance(last, _Baseline) and last.fingerprints == found)
 
     def make_equal(self, agreement: RankAgreement, failed: Collection[int]) -> bool:
         """Needs every rank. All get the values of one that has not failed. Returns False if some still differ."""

@@ -149,10 +149,12 @@ def test_constant_weights_are_not_read_at_each_step_and_an_uneven_edit_of_them_i
 
 
 @two_ranks
-@pytest.mark.parametrize("kind", ["a frozen layer", "local SGD"])
+@pytest.mark.parametrize("kind", ["a frozen layer", "local SGD", "local SGD after a warm-up"])
 def test_weights_that_are_a_ranks_own_stay_so(ranks, kind):
     run = start(Setup(0, "fp32"))
-    if kind == "local SGD":
+    for _ in range(3 * ("warm-up" in kind)):
+        good_step(run)
+    if "local SGD" in kind:
         run.engine.enable_backward_allreduce = False
     else:
         run.model.frozen.bias.data.fill_(dist.get_rank())
@@ -187,7 +189,7 @@ def test_an_edit_that_has_reached_the_master_weights_goes_back_with_the_weights(
 
 
 @two_ranks
-@over(Setup(3), Setup(3, "fp32", offload="both"))
+@over(Setup(3), Setup(3, "fp32", offload="both"), Setup(3, zero={"zero_hpz_partition_size": 2}, zero_init=True))
 @pytest.mark.parametrize("is_written", [False, True], ids=["gathered", "released"])
 def test_zero3_takes_back_an_edit_that_a_rank_has_missed_and_keeps_an_earlier_one(ranks, setup, is_written):
     deepspeed_clean.patch()

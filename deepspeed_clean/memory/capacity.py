@@ -1,5 +1,6 @@
 """The one check of whether something fits. It sums what the ranks of a host need."""
 
+import re
 import shutil
 import socket
 from collections import defaultdict
@@ -21,6 +22,11 @@ Sizes = Mapping[torch.device, int] | Mapping[Path, int]
 Others = Literal["nothing", "alike", "waking"]
 
 _HOST = "host memory"
+
+# The CPU's allocator, NCCL, cuBLAS and cuDNN raise a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED|std::bad_alloc", re.I
+)
 
 
 class Demand(TypedDict):
@@ -99,3 +105,8 @@ def require(what: str, wanted: Demand) -> None:
 def with_host_need(wanted: Demand, nbytes: int) -> Demand:
     """Return the demand for another amount of host memory, against the room that was measured for this one."""
     return {**wanted, "needed": {_HOST: nbytes}}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_typed = isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
+    return is_typed or (isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error))))

@@ -1,20 +1,13 @@
 """What the ranks tell each other about a step, and the error that follows from that."""
 
-import re
 from collections.abc import Collection, Mapping
 from enum import IntEnum
 from typing import TypedDict
 
-import torch
-
 from ..distributed.protocol import LONGEST_REASON
 from ..errors import DeepSpeedCleanError, OptionError, PartialUpdateError, RankError, StepFailedError
+from ..memory.capacity import is_out_of_memory
 from .shard_edits import uneven_among
-
-# The CPU's allocator, NCCL, cuBLAS and cuDNN raise a plain RuntimeError.
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED|std::bad_alloc", re.I
-)
 
 WHAT_IS_LEFT = (
     "Each weight has its value from either before or after this step, and deepspeed_clean.save_weights() or "
@@ -70,11 +63,6 @@ def describe(errors: Collection[BaseException], *, is_first: bool) -> Failure:
         out_of_memory=any(map(is_out_of_memory, errors)),
         is_misuse=isinstance(error, MisuseError),
     )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    is_typed = isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
-    return is_typed or (isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error))))
 
 
 def decide(statuses: Mapping[int, Status]) -> Verdict:

@@ -13,6 +13,7 @@ from ..distributed.streams import Synchronization
 from ..engine.operation import NEW_GROUPS
 from ..engine.view import Engine
 from ..errors import DeepSpeedCleanError, PartialUpdateError, RankError, with_causes
+from ..memory.capacity import is_out_of_memory
 from . import failures, rewinding
 from .alarm import Outcome
 from .dummies import Dummies
@@ -94,7 +95,7 @@ def _start(dummies: Dummies, start: rewinding.Start) -> None:
         try:
             return dummies.start()
         except (RuntimeError, MemoryError) as error:
-            if not failures.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
         if make_room is not None:
             make_room()

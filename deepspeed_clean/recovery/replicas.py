@@ -17,7 +17,7 @@ from .._compat import accelerator, fp8, parallel, partitions, pytorch, quantized
 from ..distributed import RankAgreement, collectives, opening
 from ..engine.view import Engine, modules_in
 from ..memory import fingerprint, parked
-from .failures import is_out_of_memory
+from ..memory.capacity import is_out_of_memory
 
 
 class _Baseline(NamedTuple):

@@ -15,6 +15,7 @@ from ..engine.events import DESTRUCTION, TRAINING, MethodCall
 from ..engine.operation import operation
 from ..engine.view import Engine
 from ..errors import warn_or_log
+from ..memory.capacity import is_out_of_memory
 from ..reports import Phase, WatchReport
 from ..reports.watch import merged
 from .diagnosis import Diagnosis
@@ -90,7 +91,7 @@ class Watch:
             diagnosis.end_step(engine)
 
     def _failed(self, error: BaseException) -> None:
-        if not self._is_stopped and _is_out_of_memory(error) and not vars(error).get(_EXPLAINED):
+        if not self._is_stopped and is_out_of_memory(error) and not vars(error).get(_EXPLAINED):
             vars(error)[_EXPLAINED] = self._has_warned = True
             # Logged, not warned: a warning can be set to raise, and would hide the error.
             self._harmlessly(lambda: _log.error("%s", self._diagnosis.explain_oom()))
@@ -126,8 +127,3 @@ class Watch:
 
 def _merge(messages: dict[int, Message]) -> Message:
     return merged([WatchReport(**message) for message in messages.values()]).model_dump()
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))

@@ -2,7 +2,7 @@
 
 import csv
 import gc
-import logging
+import logging.handlers
 import tracemalloc
 import weakref
 
@@ -22,6 +22,7 @@ from deepspeed_clean.watching.judging.trend import Trend
 
 from rig import hugging_face as hf
 from rig import lit
+from rig.faults import raising
 from rig.measure import MIB
 from rig.planted import block, train, watched
 from rig.setups import over, two_ranks
@@ -147,6 +148,16 @@ def test_it_speaks_up_when_memory_runs_out(ranks, steps, leaks, words):
         run.engine(batch())
     (message,) = messages
     assert message.startswith("Memory ran out in forward, on rank 0, after 8 steps.") and words in message
+
+
+@pytest.mark.parametrize("text", ["cuDNN error: CUDNN_STATUS_ALLOC_FAILED", "std::bad_alloc"])
+def test_it_knows_the_words_of_other_allocators(ranks, text):
+    run, messages = Setup(2).start(), logging.handlers.BufferingHandler(10)
+    logging.getLogger("deepspeed_clean").addHandler(messages)
+    run.model.norm.register_forward_hook(raising(lambda _: RuntimeError(text)))
+    with pytest.raises(RuntimeError, match=text), deepspeed_clean.watch(run.engine):
+        run.engine(batch())
+    assert messages.buffer[0].getMessage().startswith("Memory ran out in forward")
 
 
 @two_ranks

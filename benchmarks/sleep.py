@@ -62,6 +62,32 @@ def cycles(size, stage, way, count):
     )
 
 
+def replays(size):
+    """Whether a graph of the forward pass gives the model's bits. A graph cannot follow ZeRO-3's gathers."""
+    run, (vocabulary, length) = start(size, 2, offload=False), SIZES[size][3:5]
+    tokens = torch.randint(vocabulary, (1, length), device="cuda")
+    # To make a mask itself, the model would wait for the GPU.
+    mask = torch.ones(1, 1, length, length, dtype=torch.bool, device="cuda").tril()
+
+    @torch.no_grad()
+    def forward():
+        return run.model.forward(tokens, attention_mask=mask, use_cache=False).logits
+
+    def replayed(expected):
+        logits.zero_()
+        graph.replay()
+        return "the model's bits" if logits.equal(expected) else "DIFFERENT"
+
+    (graph, logits), first = gpu.captured(forward), forward()
+    with deepspeed_clean.asleep(run.engine) as report:
+        during = replayed(first)
+    run.engine.backward(run.engine(tokens, labels=tokens).loss)
+    run.engine.step()
+    second = forward()
+    assert not second.equal(first)
+    return "ZeRO-2", f"{report.moved_bytes / MIB:,.0f}", during, replayed(second)
+
+
 def left_in_driver():
     """What the driver counts for a rank, stage by stage."""
     from cuda.bindings import driver
@@ -92,12 +118,17 @@ def main():
     parser.add_argument("--stages", type=int, nargs="+", default=[3, 2])
     parser.add_argument("--peer", action="store_true", help="measure torch_memory_saver too")
     parser.add_argument("--driver", action="store_true", help="measure what stays in the driver instead")
+    parser.add_argument("--graph", action="store_true", help="replay a CUDA graph instead")
     parser.add_argument("--cycles", type=int, default=100, help="for the first row; the others get 4")
     arguments = parser.parse_args()
     if not ranks.HAS_GPU:
         raise SystemExit("This benchmark needs a CUDA device.")
     if arguments.driver:
         tables.save("sleep-driver", ranks.run(left_in_driver, ranks=2)[0])
+        return
+    if arguments.graph:
+        headings = "Stage", "MiB moved", "Replayed during the sleep", "After the wake and a further step"
+        tables.save("sleep-graph", [headings, ranks.run(replays, arguments.size)[0]])
         return
     times = ("First sleep, s", "Later, s (of the link)", "Wake, s (of the link)")
     rows = [

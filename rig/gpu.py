@@ -1,4 +1,4 @@
-"""What a teardown leaves on a GPU and its host."""
+"""What a call leaves on a GPU and its host, and what other libraries put there."""
 
 import ctypes
 import os
@@ -65,6 +65,17 @@ def in_driver():
     processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
     found = [each.usedGpuMemory for each in processes if each.pid == os.getpid()]
     return found[0] if found else pytest.skip("NVML knows this process under another id")
+
+
+def captured(function):
+    """A CUDA graph of the function, and the output that each replay overwrites."""
+    with torch.no_grad():
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            function()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+            output = function()
+    return graph, output
 
 
 _kept = []  # PyTorch calls a pool's allocator until the process ends.

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import random
+import statistics
 
 import deepspeed
 import psutil
@@ -47,21 +48,11 @@ def is_away(run):
     return answer
 
 
-def captured(function):
-    with torch.no_grad():
-        with torch.cuda.stream(stream := torch.cuda.Stream()):
-            function()
-        torch.cuda.synchronize()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
-            output = function()
-    return graph, output
-
-
 @one_and_two_ranks
 @over(Setup(0, "fp32"), Setup(2, optimizer="native"))
 def test_a_graph_gives_the_models_bits_during_a_sleep_and_after_further_steps(ranks, setup):
     run, tokens = setup.trained(**WIDE), batch()
-    run.model.graph, output = captured(lambda: run.model.forward(tokens))  # Without DeepSpeed's timer.
+    run.model.graph, output = gpu.captured(lambda: run.model.forward(tokens))  # Without DeepSpeed's timer.
 
     def assert_replays(expected):
         output.zero_()
@@ -85,7 +76,7 @@ def test_a_captured_step_of_a_capturable_optimizer_goes_on(ranks):
         client = torch.optim.Adam([param for param in model.parameters() if param.requires_grad], capturable=True)
         engine = deepspeed.initialize(model=model, optimizer=client, config=setup.config())[0]
         model(batch()).backward()
-        graph, found = captured(client.step)[0], []
+        graph, found = gpu.captured(client.step)[0], []
         for _ in range(3):
             with pause(engine) as report:
                 assert report is engine or report.moved["optimizer_state"] > 40 * MIB
@@ -223,6 +214,31 @@ def test_the_driver_gets_the_memory_and_every_counter_is_true_afterwards(ranks, 
     assert not deepspeed_clean.memory_report(run.engine).places.get("offload_buffers", {}).get("pinned")
     deepspeed_clean.release(run.engine, weights="cpu")
     assert levels()[0] <= bare[0] + 24 * MIB
+
+
+@pytest.mark.parametrize("way", ["free_buffers", "teardown", "teardown asleep"])
+def test_the_host_gets_back_what_the_driver_has_pinned(ranks, way):
+    """The kernel counts this memory for no process, so the reading is the machine's, which others change too."""
+
+    def available():
+        measure.settled()
+        return psutil.virtual_memory().available
+
+    def returned():
+        engine = Setup(0).trained().engine
+        engine.module.register_buffer("table", torch.ones(size, dtype=torch.uint8, device=device()))
+        sleep(engine)
+        if way != "teardown asleep":
+            wake(engine)
+        before = available()
+        if way == "free_buffers":
+            wake(engine, free_buffers=True)
+        else:
+            deepspeed_clean.release(engine, weights="device")
+        return available() - before
+
+    size = 4096 * MIB
+    assert statistics.median(returned() for _ in range(3)) > 0.75 * size
 
 
 def with_tables(*sizes):
@@ -366,6 +382,7 @@ def test_a_layer_that_two_engines_share_goes_with_the_second(ranks):
         assert run.train(1) and shared.data_ptr() == address and first.frozen.weight.cpu().equal(expected)
 
 
+@one_and_two_ranks
 @pytest.mark.parametrize("is_foreseen", [True, False])
 def test_a_full_device_leaves_it_asleep_and_a_sleeping_pool_leaves_it_room(ranks, is_foreseen):
     expected, run = Setup(2).trained(**WIDE).train(2), Setup(2).trained(**WIDE)
@@ -383,6 +400,7 @@ def test_a_full_device_leaves_it_asleep_and_a_sleeping_pool_leaves_it_room(ranks
     assert run.train(2) == expected
 
 
+@one_and_two_ranks
 @pytest.mark.parametrize("folder", [0, 1])
 def test_ctrl_c_at_any_point(ranks, folder):
     expected, draw = Setup(2).trained(**WIDE).train(2), random.Random(0)

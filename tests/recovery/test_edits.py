@@ -12,7 +12,7 @@ from torch import nn
 
 import deepspeed_clean
 from deepspeed_clean import PartialUpdateError, StepFailedError, recoverable
-from deepspeed_clean.memory import fingerprint
+from deepspeed_clean.memory import extents, fingerprint
 
 from rig import training
 from rig.failing_steps import failing, on_ranks, one_step, start, state_of, undisturbed
@@ -115,7 +115,8 @@ def test_so_is_an_average_in_a_model_beside_the_engine(ranks, setup):
 
 @pytest.mark.parametrize("ranks", [3])
 @pytest.mark.parametrize("kind", ["asleep", "not named"])
-def test_a_model_that_one_rank_cannot_compare_is_left_alone(ranks, kind, tmp_path):
+def test_a_model_that_one_rank_cannot_compare_is_left_alone(ranks, kind, tmp_path, monkeypatch):
+    monkeypatch.setenv(extents.SWITCH, "0")  # On a GPU so small a model would stay, to keep its addresses.
     run, teacher, rank = start(Setup(0)), start(Setup(0, optimizer="none")), dist.get_rank()
     bias, is_named = teacher.model.frozen.bias, kind == "asleep" or rank < 2
     expected = bias + (rank == 0)

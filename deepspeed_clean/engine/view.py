@@ -55,7 +55,8 @@ class Bookkeeping:
     weights_after_update: object = None  # Enough to tell whether they have been edited since.
     replica_baseline: object = None  # Enough to tell whether the ranks had equal weights before a failed step.
     frozen_at_start: list[nn.Parameter] = field(default_factory=list)
-    frozen_in_backward: set[nn.Parameter] | None = None  # In every pass since the last update. None: there was none.
+    # Those that were frozen in the last pass, and whether in every pass since the last update. None: there was none.
+    frozen_in_backward: dict[nn.Parameter, bool] | None = None
     is_in_backward: bool = False  # It stays so after a pass that raised.
     first_nodes: dict[str, int] = field(default_factory=dict)  # In autograd, after the last "update" and "forward".
     forced_state: State | None = None

@@ -93,7 +93,8 @@ def _frozen_now(engine: Engine) -> set[nn.Parameter]:
 def _backward(original: Callable[..., object], raw: DeepSpeedEngine, /, *args: object, **kwargs: object) -> object:
     """Note what is frozen. As in PyTorch, what counts is whether a parameter gets a gradient."""
     notes, frozen = Engine(raw).bookkeeping, _frozen_now(Engine(raw))
-    notes.frozen_in_backward = frozen if notes.frozen_in_backward is None else frozen & notes.frozen_in_backward
+    earlier = notes.frozen_in_backward
+    notes.frozen_in_backward = {param: earlier is None or earlier.get(param, False) for param in frozen}
     return original(raw, *args, **kwargs)
 
 
@@ -125,8 +126,11 @@ def _refuse_untrained(engine: Engine) -> None:
 
 def _update(original: Callable[..., object], raw: DeepSpeedEngine, /, *args: object, **kwargs: object) -> object:
     _refuse_untrained(engine := Engine(raw))  # A pipeline has no `step`.
-    frozen, engine.bookkeeping.frozen_in_backward = engine.bookkeeping.frozen_in_backward, None
-    if not (frozen := _frozen_now(engine) if frozen is None else frozen):
+    last, engine.bookkeeping.frozen_in_backward = engine.bookkeeping.frozen_in_backward, None
+    frozen = _frozen_now(engine) if last is None else {param for param, always in last.items() if always}
+    if last:
+        optimizers.mend_frozen_gradients(raw, last)
+    if not frozen:
         return original(raw, *args, **kwargs)
     if features.has_state_in_workers(raw):
         raise DeepSpeedCleanError("ZenFlow, SuperOffload and Reflow cannot freeze a layer later. Start a new engine.")

@@ -243,11 +243,15 @@ def test_a_compiled_function_still_takes_parameters_data(ranks):
 
 
 @two_ranks
-def test_an_edit_and_a_freeze_with_everything_on_nvme(ranks, tmp_path):
+@pytest.mark.parametrize("with_optimizer", [False, True])
+def test_an_edit_and_a_freeze_on_nvme(ranks, tmp_path, with_optimizer):
     if not AsyncIOBuilder().is_compatible():
         pytest.skip("needs libaio and its headers")
     deepspeed_clean.patch()
-    run = test_nvme.on_nvme(tmp_path).trained(**test_nvme.ON_DISK)
+    setup = test_nvme.on_nvme(tmp_path)
+    if not with_optimizer:
+        del setup.zero["offload_optimizer"]
+    run = setup.trained(**test_nvme.ON_DISK)
     run.model.layers[0].weight.data.fill_(0.5)
     run.model.layers[0].requires_grad_(False)
     run.train(1)

@@ -1,5 +1,6 @@
 """`requires_grad` is obeyed after an engine's start."""
 
+import dataclasses
 import itertools
 
 import deepspeed
@@ -61,6 +62,26 @@ def test_the_other_layers_get_pytorchs_update(ranks, setup):
         optimizer.zero_grad()
         run.train(1)
     torch.testing.assert_close(weights(run.model), weights(twin), rtol=0, atol=1e-3)
+
+
+@over(*(Setup(stage, "fp32") for stage in range(4)), *(Setup(stage, "fp32", offload="optimizer") for stage in (2, 3)))
+def test_a_layer_that_is_frozen_for_some_micro_batches_gets_the_gradients_of_the_others(ranks, setup):
+    deepspeed_clean.patch()
+    setup = dataclasses.replace(setup, optimizer="none", extra={"gradient_accumulation_steps": 2})
+    model, twin = setup.model(), setup.model().to(training.device())
+    ours, theirs = (torch.optim.SGD([p for p in each.parameters() if p.requires_grad], 10) for each in (model, twin))
+    config = setup.config() | {"zero_allow_untested_optimizer": True}
+    engine = deepspeed.initialize(model=model, optimizer=ours, config=config)[0]
+    for trains in ([True, True], [True, False], [False, True], [False, False], [True, True]):
+        for number, flag in enumerate(trains):
+            for each in (model, twin):
+                each.layers[1].requires_grad_(flag)
+            (twin(training.batch(number)) / 2).backward()
+            engine.backward(engine(training.batch(number)))
+            training.step(engine)
+        theirs.step()
+        theirs.zero_grad()
+        torch.testing.assert_close(weights(model), weights(twin), rtol=0, atol=1e-4, msg=f"{trains}: {{}}".format)
 
 
 def test_an_unknown_optimizer_is_given_the_whole_tensor(ranks):

@@ -14,6 +14,7 @@ from torch import nn
 
 from ...reports import ROLES, Role
 from ..model import fp8
+from ..zero3 import partitions
 from . import anatomy, progress
 
 MASTER_NAMES = _ZERO3, _ZERO12, _BF16, _FUSED, _UNFUSED = (
@@ -26,6 +27,7 @@ MASTER_NAMES = _ZERO3, _ZERO12, _BF16, _FUSED, _UNFUSED = (
 
 _WEIGHT_BUFFERS = ("fp16_partitioned_groups_flat", "bit16_groups_flat", "bf16_groups_flat", "fp16_groups_flat")
 _COPIES_EARLY = "_can_copy_back_from_cpu_adam"
+_ACCUMULATED = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 
 # The first that matches counts. Patterns, not names, so that a renamed or new buffer usually lands right.
 _PATTERNS: tuple[tuple[str, Role], ...] = (
@@ -108,6 +110,20 @@ def copying_back_afterwards(engine: DeepSpeedEngine) -> Iterator[None]:
         yield
     finally:
         del wrapper[_COPIES_EARLY]
+
+
+def mend_frozen_gradients(engine: DeepSpeedEngine, is_zero: Mapping[nn.Parameter, bool]) -> None:
+    """Give parameters that were frozen in the last pass their accumulated gradients, or zeros where there are none.
+
+    ZeRO-3 gives them zeros like their shards. That drops what earlier passes have accumulated, and an offloaded shard
+    is on another device than the gradients, or on NVMe has another size.
+    """
+    wrapper = anatomy.wrapper_of(engine)
+    for index, gradients in wrapper["averaged_gradients"].items() if _ACCUMULATED in wrapper else ():
+        for place, param in enumerate(wrapper["fp16_groups"][index] if gradients else ()):
+            if param in is_zero:
+                accumulated = wrapper[_ACCUMULATED][partitions.number_of(param)]
+                gradients[place] = accumulated.zero_() if is_zero[param] else accumulated
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Taking one rank's engines back to the start of a step. Nothing here needs another rank."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NoReturn
 
 import torch
@@ -12,10 +12,12 @@ from .. import heap
 from .._compat import autograd, coordinator, module_stack, modules, partitions, passes, pytorch, quantized
 from ..distributed import DEFAULT_TIMEOUT
 from ..distributed.streams import Synchronization
+from ..engine import inventory
 from ..engine.generators import Generators
 from ..engine.view import Engine, modules_in, parameters_in
 from ..errors import DeepSpeedCleanError, DestroyedError
 from ..integrations import accelerate
+from ..memory import parked, parking
 from ..shards import edits, zero3
 from .shard_edits import ShardEdits
 
@@ -45,7 +47,8 @@ class Start:
         holders = [module for module in self._modes if pytorch.own_buffers(module)]
         weights = quantized.never_cast(quantized.layers_among(holders))
         self._buffers = [(slots, dict(slots)) for slots in map(pytorch.own_buffers, holders)]
-        buffers = (each for each in pytorch.buffers_of(holders) if each not in weights and _has_values(each))
+        buffers = [each for each in pytorch.buffers_of(holders) if each not in weights and _has_values(each)]
+        _make_readable(buffers)
         self._values = [(each, each.data, each.data.clone()) for each in buffers]
 
     def note_pass_of(self, sharded: nn.Module) -> None:
@@ -81,6 +84,7 @@ class Start:
             module.training = is_training
         for slots, tensors in self._buffers:
             slots.update(tensors)
+        _make_readable(memory for _, memory, _ in self._values)
         for buffer, memory, values in self._values:
             if buffer.grad_fn is not None:
                 buffer.detach_()
@@ -108,6 +112,12 @@ def _refuse(_: object) -> NoReturn:
     raise DeepSpeedCleanError("This tensor was computed in a step that failed. Run the forward pass again.")
 
 
+def _make_readable(tensors: Iterable[torch.Tensor]) -> None:
+    """Read those that are asleep in a file into host memory, where the GPU can copy them."""
+    if not parked.are_all_readable():
+        parking.make_readable(tensor.untyped_storage() for tensor in tensors)
+
+
 def _has_values(buffer: torch.Tensor) -> bool:
     return pytorch.is_ordinary(buffer) and not (buffer.is_meta or nn.parameter.is_lazy(buffer))
 
@@ -123,7 +133,7 @@ def _drop_gathered(offload: DeepSpeedZeRoOffload) -> None:
     params = list(filter(partitions.is_partitioned, parameters_in(offload.module)))
     for param in params:
         partitions.forget_users(param)
-        if param.is_cuda:  # It was gathered on another stream.
+        if param.is_cuda and not parked.is_parked(param):  # It was gathered on another stream.
             param.data.record_stream(torch.cuda.current_stream())
         partitions.drop_gathered_copy(param)
         partitions.drop_secondary_shard(param)
@@ -132,6 +142,7 @@ def _drop_gathered(offload: DeepSpeedZeRoOffload) -> None:
 
 def _drop_gradients(engine: Engine) -> None:
     engine.bookkeeping.is_in_backward, engine.bookkeeping.frozen_in_backward = False, None
+    inventory.make_readable(engine.model, [engine], ["gradients", "other"])  # Some are zeroed.
     passes.abandon(engine.raw)
     for param in parameters_in(engine.model):  # Also those that the optimizer does not have.
         param.grad = None

@@ -263,8 +263,9 @@ def die():
 
 
 @three_ranks
-@pytest.mark.skipif(HAS_GPU, reason="NCCL's watchdog ends the other ranks")
-@pytest.mark.parametrize("is_inside", [False, True])
+@pytest.mark.parametrize(
+    "is_inside", [False, pytest.param(True, marks=pytest.mark.skipif(HAS_GPU, reason="NCCL's watchdog ends the rest"))]
+)
 def test_a_rank_that_has_died(ranks, is_inside):
     run = start(Setup(2))
     one_step(run)

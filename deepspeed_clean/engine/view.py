@@ -197,17 +197,9 @@ def without_engine(module: nn.Module) -> nn.Module:
 
 def modules_in(model: nn.Module) -> list[nn.Module]:
     """Return what `model.modules()` gives, but pass through engines, destroyed ones too, to their models."""
-    found: dict[nn.Module, None] = {}
-    stack = [model]
-    while stack:
-        module = stack.pop()
-        if anatomy.is_engine(module):
-            if Engine(module).has_model:
-                stack.append(Engine(module).model)
-        elif module not in found:
-            found[module] = None
-            stack += reversed(pytorch.children_of(module))
-    return list(found)
+    return pytorch.modules_of(
+        model, anatomy.ENGINE_CLASSES, lambda raw: Engine(raw).model if Engine(raw).has_model else None
+    )
 
 
 def parameters_in(model: nn.Module) -> list[nn.Parameter]:

@@ -35,14 +35,19 @@ def parameters_of(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
     return list(found.values())  # A tensor's own hash is slow.
 
 
-def modules_of(model: nn.Module) -> list[nn.Module]:
-    """Return what `model.modules()` gives, several times faster."""
+def modules_of(
+    model: nn.Module, wrappers: tuple[type, ...] = (), unwrap: Callable[[Any], nn.Module | None] = lambda _: None
+) -> list[nn.Module]:
+    """Return what `model.modules()` gives, several times faster. `unwrap` gives what stands for a wrapper."""
     found: dict[nn.Module, None] = {}
-    stack = [model]
+    stack: list[nn.Module | None] = [model]
     while stack:
-        if (module := stack.pop()) not in found:
+        if issubclass(type(module := stack.pop()), wrappers):
+            stack.append(unwrap(module))
+        elif module is not None and module not in found:
             found[module] = None
-            stack += reversed(children_of(module))
+            if children := module._modules:
+                stack += reversed(list(children.values()))
     return list(found)
 
 

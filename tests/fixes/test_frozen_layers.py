@@ -6,6 +6,7 @@ import itertools
 import deepspeed
 import pytest
 import torch
+from packaging.version import Version
 
 import deepspeed_clean
 
@@ -66,6 +67,8 @@ def test_the_other_layers_get_pytorchs_update(ranks, setup):
 
 @over(*(Setup(stage, "fp32") for stage in range(4)), *(Setup(stage, "fp32", offload="optimizer") for stage in (2, 3)))
 def test_a_layer_that_is_frozen_for_some_micro_batches_gets_the_gradients_of_the_others(ranks, setup):
+    if (setup.stage == 3 or setup.offload) and Version(deepspeed.__version__) < Version("0.20"):
+        pytest.skip("this release of DeepSpeed needs each parameter to get a gradient in every micro-batch")
     deepspeed_clean.patch()
     setup = dataclasses.replace(setup, optimizer="none", extra={"gradient_accumulation_steps": 2})
     model, twin = setup.model(), setup.model().to(training.device())

@@ -1,4 +1,4 @@
-# The floors in pyproject.toml, and the frameworks of their time. CI runs this one.
+# The floors in pyproject.toml, and the frameworks of their time.
 channels: [conda-forge]
 dependencies:
   - python=3.10
